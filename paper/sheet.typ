@@ -1,0 +1,91 @@
+// The manuscript's view of sheet.json, which `flatspeed.report` writes. Every string in it is set as plain text.
+#let sheet = json("sheet.json")
+#let run-scale = sheet.scale
+
+// Whether the chapters wrote a fact, a table or a figure of this name.
+#let has(name) = name in sheet.facts or name in sheet.items
+
+#let fact(name) = {
+  assert(name in sheet.facts, message: "no chapter computed the fact " + name)
+  sheet.facts.at(name)
+}
+
+#let anchor(name) = label("sheet:" + name)
+
+// "Table 7" or "Figure 2".
+#let see(name) = {
+  assert(name in sheet.items, message: "no chapter wrote the table or figure " + name)
+  ref(anchor(name))
+}
+
+#let notice(body) = block(width: 100%, inset: 8pt, fill: luma(243), stroke: (left: 2pt + luma(110)), body)
+#let not-run(what) = notice[*Not run at #run-scale scale:* #what. This paper draws no conclusion there.]
+
+#let captioned(name, body, ..options) = {
+  let item = sheet.items.at(name)
+  [#figure(body, caption: [#item.caption #emph(item.source)], ..options)#anchor(name)]
+}
+
+#let heavy = table.hline(stroke: 0.7pt)
+#let light = table.hline(stroke: 0.4pt)
+#let faint = table.hline(stroke: 0.3pt + luma(190))
+
+#let spanning(spans) = {
+  let start = 0
+  for span in spans {
+    (table.cell(colspan: span.width, align: center + bottom, strong(span.title)),)
+    if span.title != "" { (table.hline(y: 1, start: start, end: start + span.width, stroke: 0.3pt),) }
+    start += span.width
+  }
+}
+
+#let cells(item) = {
+  let prose = true in item.prose
+  // The first column under each spanning header stands a little apart.
+  let firsts = item.spans.fold((0,), (starts, span) => starts + (starts.last() + span.width,)).slice(1)
+  table(
+    columns: item.prose.map(long => if long { 1fr } else { auto }),
+    align: (x, y) => if item.numeric.at(x) { right } else { left },
+    inset: (x, y) => (left: if x in firsts { 1.1em } else { 0.45em }, right: 0.45em, y: if prose { 0.45em } else { 0.3em }),
+    stroke: none,
+    table.header(heavy, ..spanning(item.spans), ..item.headings.map(each => table.cell(align: bottom, strong(each))), light),
+    ..item.rows.enumerate().map(((index, row)) => (if index in item.starts or prose and index > 0 { faint }, ..row)).flatten().filter(cell => cell != none),
+    heavy,
+  )
+}
+
+// A table in small type, smaller still if it is too wide. Only a long one may break across pages.
+#let tabular(name, body, long: false) = {
+  show figure: set block(breakable: long)
+  captioned(name, kind: table, {
+    set text(size: 8.5pt, hyphenate: false)
+    set par(justify: false, leading: 0.45em)
+    body
+  })
+}
+
+#let tab(name) = if name in sheet.items {
+  let item = sheet.items.at(name)
+  let prose = true in item.prose
+  let fitted = if prose { cells(item) } else {
+    layout(page => {
+      set text(size: 1em * calc.min(1, 0.995 * page.width / measure(cells(item)).width))
+      cells(item)
+    })
+  }
+  tabular(name, fitted, long: item.rows.len() > if prose { 6 } else { 50 })
+}
+
+#let fig(name) = if name in sheet.items {
+  captioned(name, image("figures/" + name + ".svg", width: 100%), kind: image, placement: if not sheet.items.at(name).appendix { auto })
+}
+
+// All that the chapters sent to the appendix, in the order in which they wrote it.
+#let appendix-items = for (name, item) in sheet.items {
+  if item.appendix { if item.kind == "table" { tab(name) } else { fig(name) } }
+}
+
+// A result that was computed and left out would be a silent selection.
+#let check-all-placed = context for name in sheet.items.keys() {
+  assert(query(anchor(name)).len() == 1, message: "the manuscript must place " + name + " exactly once")
+}
