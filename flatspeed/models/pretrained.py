@@ -77,9 +77,12 @@ def tokenizer(name: str) -> Any:
     return _load(name, read)
 
 # %% ../../nbs/models/pretrained.ipynb #dfd2a107
-def classifier(name: str, classes: int, *, freeze_embeddings: bool = False, head_bias: float = 0.0) -> nn.Module:
+def classifier(
+    name: str, classes: int, *, freeze_embeddings: bool = False, head_bias: float = 0.0, dropout: float | None = None
+) -> nn.Module:
     "The model with this hub name or folder, in float32 and training mode, with a head of `classes` outputs."
     classes, head_bias = whole("classes", classes, least=1), real("head_bias", head_bias)
+    dropout = None if dropout is None else real("dropout", dropout, least=0, most=1)
 
     def read(transformers: ModuleType, location: str, local: bool) -> Any:
         return transformers.AutoModelForSequenceClassification.from_pretrained(
@@ -91,6 +94,9 @@ def classifier(name: str, classes: int, *, freeze_embeddings: bool = False, head
         model.config.pad_token_id = tokenizer(name).pad_token_id
     if freeze_embeddings:
         model.get_input_embeddings().requires_grad_(False)
+    for module in model.modules():
+        if dropout is not None and isinstance(module, nn.Dropout):
+            module.p = dropout
     if head_bias:
         head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
         if head.bias is None:

@@ -1,0 +1,174 @@
+"""The text sets and the pretrained models, on files and a local server that the tests make."""
+
+import functools
+import hashlib
+import http.server
+import os
+import random
+import sys
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from flatspeed import FlatspeedError
+from flatspeed.core.errors import FlatspeedWarning
+from flatspeed.data import text
+from flatspeed.models import pretrained
+
+TWEETS = {"text": "so good \nsplit\u2028no \nbad day \n", "labels": "1\n0\n1\n"}
+FILES = {
+    "goemotions": {f"{split}.tsv": 'Thanks!\t15\ta\n"A ""B"""\t0,27\tb\n' for split in ("train", "dev", "test")},
+    "tweeteval": {f"{split}_{kind}.txt": TWEETS[kind] for split in ("train", "val", "test") for kind in TWEETS},
+}
+
+
+class Silent(http.server.SimpleHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def publisher(tmp_path, monkeypatch):
+    "A folder that a local server hands out in the publishers' place."
+    served = tmp_path / "served"
+    served.mkdir()
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Silent, directory=served))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name, files in FILES.items():
+        for file, content in files.items():
+            (served / file).write_bytes(content.encode())
+        digests = {file: hashlib.sha256(content.encode()).hexdigest() for file, content in files.items()}
+        origin = text._ORIGINS[name]._replace(url=f"http://127.0.0.1:{server.server_port}", digests=digests)
+        monkeypatch.setitem(text._ORIGINS, name, origin)
+    yield served
+    server.shutdown()
+    server.server_close()
+
+
+def test_an_absent_set_is_downloaded_once(publisher, tmp_path):
+    texts, labels = text.read_text("goemotions", tmp_path)["validation"]
+    assert texts == ["Thanks!", 'A "B"']
+    assert labels.dtype == np.int64 and [np.flatnonzero(row).tolist() for row in labels] == [[15], [0, 27]]
+    for file in publisher.iterdir():
+        file.unlink()
+    assert list(text.read_text("goemotions", tmp_path)) == ["train", "validation", "test"]
+    assert {file.name for file in (tmp_path / "goemotions").iterdir()} == set(FILES["goemotions"])
+
+
+def test_only_a_newline_ends_a_tweet(publisher, tmp_path):
+    texts, labels = text.read_text("tweeteval", tmp_path)["test"]
+    assert texts == ["so good", "split\u2028no", "bad day"] and labels.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "404"), ("Thanks!\t15\ta\n", "SHA-256")])
+def test_a_failed_download_leaves_nothing_and_says_what_to_do(publisher, tmp_path, content, cause):
+    (publisher / "train.tsv").unlink()
+    if content:
+        (publisher / "train.tsv").write_text(content)
+    with pytest.raises(FlatspeedError, match=f"train.tsv is missing.*{cause}.*FLATSPEED_DATA"):
+        text.read_text("goemotions", tmp_path)
+    assert not list(tmp_path.glob("goemotions/*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content", "message"),
+    [
+        ("goemotions", "goemotions/dev.tsv", b"a\t1\tx\nb\t1\n", "dev.tsv, line 2: expected 3"),
+        ("goemotions", "goemotions/dev.tsv", b"a\t1\tx\n\nb\t1\tx\n", "dev.tsv, line 2: expected 3"),
+        ("goemotions", "goemotions/dev.tsv", b"a\t1,28\tx\n", "line 1: a label must be .* 0 to 27, not '28'"),
+        ("goemotions", "goemotions/dev.tsv", b"a\t1\tx\nb\xff\t1\tx\n", "line 2: this is not UTF-8"),
+        ("goemotions", "goemotions/dev.tsv", b"", "dev.tsv is empty"),
+        ("tweeteval", "tweeteval/irony/val_labels.txt", b"1\n-1\n0\n", "val_labels.txt, line 2: a label"),
+        ("tweeteval", "tweeteval/irony/val_labels.txt", b"1\n0\n", "val_labels.txt, line 3: .* 3 texts for 2 labels"),
+    ],
+)
+def test_a_malformed_line_is_named(publisher, tmp_path, name, file, content, message):
+    text.read_text(name, tmp_path)
+    (tmp_path / file).write_bytes(content)
+    with pytest.raises(FlatspeedError, match=message):
+        text.read_text(name, tmp_path)
+
+
+def test_an_edited_file_is_read_with_a_warning(publisher, tmp_path):
+    text.read_text("goemotions", tmp_path)
+    (tmp_path / "goemotions/test.tsv").write_bytes("\ufeffMine\t3\tx\r\n".encode())
+    with pytest.warns(FlatspeedWarning, match="not the publisher's files: test.tsv"):
+        assert text.read_text("goemotions", tmp_path)["test"][0] == ["Mine"]
+
+
+@pytest.mark.filterwarnings("ignore::flatspeed.core.errors.FlatspeedWarning")
+def test_damage_gives_a_result_or_one_line(publisher, tmp_path):
+    text.read_text("goemotions", tmp_path)
+    chance, refused = random.Random(0), 0
+    for _ in range(200):
+        content = bytearray(FILES["goemotions"]["dev.tsv"].encode())
+        content[chance.randrange(len(content))] = chance.choice(b'\t\n\r",-9\x00\xff a')
+        (tmp_path / "goemotions/dev.tsv").write_bytes(content)
+        try:
+            texts, labels = text.read_text("goemotions", tmp_path)["validation"]
+            assert len(texts) == len(labels) and labels.any(1).all()
+        except FlatspeedError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert 0 < refused < 200
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("goemotions", [43410, 5426, 5427]), ("tweeteval", [2862, 955, 784]), ("tweeteval-emotion", [3257, 374, 1421])],
+)
+def test_the_real_sets_have_their_published_sizes(name, sizes):
+    root, origin = Path(os.environ.get("FLATSPEED_DATA", "")), text._ORIGINS[name]
+    if not all((root / origin.folder / file).exists() for file in origin.digests):
+        pytest.skip(f"{name} is not under FLATSPEED_DATA")
+    with warnings.catch_warnings(action="error"):
+        assert [len(labels) for _, labels in text.read_text(name, root).values()] == sizes
+
+
+@pytest.fixture(scope="module")
+def saved_bert(tmp_path_factory):
+    transformers = pytest.importorskip("transformers")
+    folder = tmp_path_factory.mktemp("bert")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "day"]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).half().save_pretrained(folder)
+    return folder
+
+
+def test_a_model_loads_quietly_from_a_folder(saved_bert, capfd):
+    model = pretrained.classifier(str(saved_bert), 5, freeze_embeddings=True, head_bias=-2.0, dropout=0.0)
+    assert capfd.readouterr() == ("", "")
+    assert all(module.training for module in model.modules())
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    assert frozen == ["bert.embeddings.word_embeddings.weight"]
+    first, second = (model(torch.tensor([[2, 5, 3]])).logits for _ in range(2))
+    assert torch.equal(first, second) and torch.allclose(first, torch.full((1, 5), -2.0), atol=0.1)
+
+
+def test_trimming_a_batch_does_not_change_the_output(saved_bert):
+    model, tokenizer = pretrained.classifier(str(saved_bert), 2).eval(), pretrained.tokenizer(str(saved_bert))
+    source = text.encode(["good", "bad day", "good day " * 9], np.array([1, 0, 1]), tokenizer, max_length=12)
+    inputs, _ = source.take(torch.tensor([0, 1]))
+    assert inputs["input_ids"].tolist() == [[2, 5, 3, 0], [2, 6, 7, 3]] and source.x["input_ids"].shape == (3, 12)
+    torch.testing.assert_close(model(**inputs).logits, model(**source.x).logits[:2])
+
+
+def test_a_folder_without_a_vocabulary_or_weights_is_refused(saved_bert, tmp_path):
+    (tmp_path / "config.json").write_bytes((saved_bert / "config.json").read_bytes())
+    for load in (pretrained.tokenizer, functools.partial(pretrained.classifier, classes=2)):
+        with pytest.raises(FlatspeedError, match="could not be loaded") as caught:
+            load(str(tmp_path))
+        assert "\n" not in str(caught.value)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(FlatspeedError, match="pip install"):
+        pretrained.classifier("google-bert/bert-base-uncased", 2)
