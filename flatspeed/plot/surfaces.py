@@ -6,16 +6,16 @@
 __all__ = ['loss_slice', 'landscape']
 
 # %% ../../nbs/plot/surfaces.ipynb #b88f20bf
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from numpy.typing import ArrayLike
 
 from ..core.errors import FlatspeedError
+from ..landscapes import as_landscape
 from .common import GREY, canvas, checked, finish, finite, label, legend, pick, series, style
 from ..tables.columns import find_column
 
@@ -57,26 +57,12 @@ def loss_slice(frame: pd.DataFrame, *, value: str = "loss", by: str | None = Non
     return finish(ax, "Distance along the first direction", "Distance along the second direction")
 
 # %% ../../nbs/plot/surfaces.ipynb #81dcaa50
-def _survey(surface: Any, domain: Any, minima: Any) -> tuple[Any, Any, Any, Any]:
-    "The x and y of a grid over the domain, the function's values there, and the minima."
-    import torch  # Only here: no other plot waits for it.
-
-    from flatspeed.landscapes import resolve
-
-    found = resolve(surface, domain=domain, minima=minima)
-    x, y = (np.linspace(low, high, 161) for low, high in np.broadcast_to(found.domain, (2, 2)))
-    points = torch.from_numpy(np.stack(np.meshgrid(x, y), axis=-1))
-    with torch.no_grad():
-        values = found.function(points.reshape(-1, 2)).reshape(len(y), len(x)).numpy()
-    return x, y, values, np.reshape(found.minima, (-1, 2))
-
-
 def landscape(
     surface: str | Callable[..., Any],
     *,
     ends: pd.DataFrame | None = None,
-    domain: Sequence[Any] | None = None,
-    minima: ArrayLike | None = None,
+    domain: Any = None,
+    minima: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The contours of a function of two variables, with a star on each of its listed minima.
@@ -86,7 +72,9 @@ def landscape(
 
     >>> fs.plot.landscape("himmelblau", ends=fs.explore("himmelblau", "gd"))
     """
-    x, y, values, stars = _survey(surface, domain, minima)
+    land = as_landscape(surface, domain=domain, minima=minima)
+    x, y = (np.linspace(low, high, 161) for low, high in land.domain)
+    values, stars = land.value(*np.meshgrid(x, y)), np.reshape(list(land.minima.values()), (-1, 2))
     levels, ax, note = _levels(values), canvas(ax), ""
     shades = colormaps["Greys"](np.linspace(0.45, 0.0, len(levels) - 1))
     ax.contourf(x, y, values, levels=levels, colors=shades, zorder=-2)
