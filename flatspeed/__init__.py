@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # What type checkers and editors see.
     from flatspeed.logs.ranking import rank as rank
     from flatspeed.logs.reading import read_curves as read_curves
     from flatspeed.measures.measuring import measure as measure
+    from flatspeed.measures.noise import error_curve as error_curve
+    from flatspeed.measures.slices import loss_slice as loss_slice
     from flatspeed.measures.speed import training_speed as training_speed
     from flatspeed.printed.catalogue import published as published
     from flatspeed.runner.sweeping import sweep as sweep
@@ -35,9 +37,11 @@ _HOMES = {
     "Spec": "spec",
     "compare": "stats.comparison",
     "correlate": "stats.correlation",
+    "error_curve": "measures.noise",
     "explore": "exploring",
     "fit": "training.loop",
     "load": "store.loading",
+    "loss_slice": "measures.slices",
     "measure": "measures.measuring",
     "published": "printed.catalogue",
     "rank": "logs.ranking",
