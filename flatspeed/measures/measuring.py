@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import FlatspeedError, real, warn
 from ..core.evaluation import LossFn
 from ..core.sources import as_source
+from .baselines import initial_weights
 from .registry import Measure, Options, resolve
 from .subject import Reading, Subject, Undefined, examine, set_apart, working_copy
 
@@ -92,16 +93,14 @@ def measure(
     >>> fs.measure(model, loader, measures=["hessian_trace", "margin"])
     """
     chosen = resolve(measures)
-    options = Options(
-        threshold=real("threshold", threshold, above=0),
-        std=None if std is None else real("std", std, above=0),
-        rho=None if rho is None else real("rho", rho, above=0),
-        initial=initial,
-    )
-    for name, each in chosen.items():
-        if each.needs_initial and initial is None:
-            raise FlatspeedError(f"{name} needs initial=, a copy of the model or of its state dict before training.")
+    needs_initial = any(each.needs_initial for each in chosen.values())
     with set_apart(model, seed):
+        options = Options(
+            threshold=real("threshold", threshold, above=0),
+            std=None if std is None else real("std", std, above=0),
+            rho=None if rho is None else real("rho", rho, above=0),
+            initial=initial_weights(model, initial) if needs_initial else None,
+        )
         source = as_source(data) if any(each.read for each in chosen.values()) else None
 
     values: dict[str, float] = {}

@@ -29,7 +29,7 @@ def _bracket(sample: Sampler, target: float, start: float) -> float:
             return math.log(std * math.sqrt(factor))
         std *= factor
     side = "above" if above else "below"
-    raise Undefined(f"The score stays {side} the threshold at every noise level from {start:.2g} to {std:.2g}.")
+    raise Undefined(f"The model stays {side} the threshold at every noise level from {start:.2g} to {std:.2g}.")
 
 # %% ../../nbs/measures/pac_bayes.ipynb #9092cb7e
 FLANK, NEAR, LONGEST_STEP = 0.25, 0.15, 0.5  # All in log(std).
@@ -66,7 +66,7 @@ def _fit(rounds: Sequence[Round], target: float) -> Root:
     step = math.log(target / height) / steering
     _, se = mean_and_se(scores - height * shape)
     settled = power > 0 and abs(step) <= LONGEST_STEP
-    relative_se = se / (height * shape.mean() * power) if settled else math.inf
+    relative_se = se / float(height * shape.mean() * power) if settled else math.inf
     return Root(last + min(max(step, -LONGEST_STEP), LONGEST_STEP), relative_se, target * steering)
 
 
@@ -81,17 +81,15 @@ def find_root(sample: Sampler, target: float, start: float, left: Callable[[], i
         root = _fit(rounds, target)
         if len(rounds) >= 5 and root.se < PRECISION:
             break
-    if not math.isfinite(root.se):
-        raise Undefined(
-            "The score rises too slowly near the threshold to locate it. Raise the threshold or the budget."
-        )
+    if not root.se < LONGEST_STEP:
+        raise Undefined("The draws do not show where the threshold is crossed. Raise budget, or change threshold.")
     return root
 
 # %% ../../nbs/measures/pac_bayes.ipynb #b01f3db8
 def _own_score(subject: Subject, kind: str, most: int) -> tuple[float, float]:
     "The score without noise, and its standard error: 0 if `most` examples cover data that does not vary."
     subject.place()
-    exact = len(subject.source) <= most and not subject.augments()
+    exact = subject.covered_by(most)
     count = max(2, most // subject.batch_size)
     batches = subject.sample(most) if exact else (subject.batch() for _ in range(count))
     found = [(subject.score(kind, subject.output(batch), batch[1]), len(batch[1])) for batch in batches]
@@ -116,15 +114,17 @@ def pac_bayes(subject: Subject, threshold: float, *, relative: bool = False, mag
         )
     limit = threshold + own if relative else threshold
     scale = subject.centre.abs() if magnitude else None
+    typical = 1.0 if magnitude else float(subject.centre.square().mean().sqrt()) or 1.0
 
     def sample(stds: Sequence[float], count: int) -> Array:
+        if not paired and stds[0] > max(32 * typical, 2):  # Further on, only overflow could raise the error.
+            raise Undefined(f"The error stays below {limit:.3g} even under noise that swamps the weights.")
         scores = draw(subject, [0, *stds] if paired else stds, count, [kind], scale)[:, :, 0]
         return scores[:, 1:] - scores[:, :1] if paired else scores
 
     def left() -> int:
         return (subject.budget - subject.spent) // (subject.batch_size * (2 if paired else 1))
 
-    typical = 1.0 if magnitude else float(subject.centre.square().mean().sqrt()) or 1.0
     root = find_root(sample, limit - own if paired else limit, typical / 4, left)
     # The model's own score is part of the target unless both or neither of these put it there.
     se = math.hypot(root.se, own_se / root.slope) if relative != paired else root.se

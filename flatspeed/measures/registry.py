@@ -13,9 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..core.errors import FlatspeedError, choose
+from .baselines import distance, margin
+from .hessian import top_eigenvalue, trace
 from .noise import sensitivity
 from .pac_bayes import pac_bayes
 from .subject import Reading, Subject
+from .worst_case import worst_case
 
 # %% ../../nbs/measures/registry.ipynb #334bbb9f
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Options:
     threshold: float
     std: float | None
     rho: float | None
-    initial: nn.Module | Mapping[str, Tensor] | None
+    initial: Mapping[str, Tensor] | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,16 @@ _BUILT_IN = [
     ),
     Measure(_with_se("value_sensitivity"), lambda subject, options: sensitivity(subject, "error", options.std or 0.1)),
     Measure(_with_se("loss_sensitivity"), lambda subject, options: sensitivity(subject, "loss", options.std or 0.01)),
+    Measure(_with_se("hessian_eigenvalue"), lambda subject, options: top_eigenvalue(subject)),
+    Measure(_with_se("hessian_trace"), lambda subject, options: trace(subject)),
+    Measure(_with_se("worst_case_sharpness"), lambda subject, options: worst_case(subject, options.rho or 0.05)),
+    Measure(
+        _with_se("adaptive_sharpness"),
+        lambda subject, options: worst_case(subject, options.rho or 0.5, adaptive=True),
+    ),
+    Measure(("weight_norm",), lambda subject, options: distance(subject)),
+    Measure(("distance_from_init",), lambda subject, options: distance(subject, options.initial), needs_initial=True),
+    Measure(_with_se("margin"), lambda subject, options: margin(subject)),
 ]
 MEASURES = {each.columns[0]: each for each in _BUILT_IN}
 DEFAULT = ("pac_bayes_sharpness", "value_sensitivity")

@@ -8,9 +8,11 @@ __all__ = ['FEWEST', 'MOST', 'CHEAP', 'working_copy', 'default_budget', 'Subject
 # %% ../../nbs/measures/subject.ipynb #8f93ab0d
 import copy
 import math
+import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -23,10 +25,22 @@ from ..core.seeds import generator, seeded
 from ..core.sources import Batch, Source, Tensors, as_source
 
 # %% ../../nbs/measures/subject.ipynb #e84b629c
+def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    "`deepcopy` shares functions, so `self.f = lambda x: self.layer(x)` would go on using the original's layer."
+    cells = list(function.__closure__ or ())
+    for index, cell in enumerate(cells):
+        with suppress(ValueError):  # An empty cell.
+            held = cell.cell_contents
+            owner = held.__self__ if isinstance(held, MethodType) else held
+            if isinstance(owner, nn.Module | Tensor) and id(owner) in memo:
+                cells[index] = CellType(copy.deepcopy(held, memo))
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, tuple(cells))
+    twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
+    return twin
+
+
 def working_copy(model: nn.Module, *, widen: bool = True) -> nn.Module:
     "A copy in evaluation mode, without gradients, in at least float32 if `widen`. Tied weights stay tied."
-    if not isinstance(model, nn.Module):
-        raise FlatspeedError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     model = getattr(model, "_orig_mod", model)  # A copy of a compiled model would be compiled again.
     if any(nn.parameter.is_lazy(weight) or weight.is_meta for weight in model.parameters()):
         raise FlatspeedError("The model has weights with no values yet. Load them, or call a lazy model once.")
@@ -35,9 +49,12 @@ def working_copy(model: nn.Module, *, widen: bool = True) -> nn.Module:
     memo: dict[int, Any] = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
     try:
         twin = copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
         reason = str(error).partition("\n")[0]
         raise FlatspeedError(f"Measures need a copy of the model, but copy.deepcopy failed ({reason}).") from error
+    for module in twin.modules():
+        functions = {name: value for name, value in vars(module).items() if isinstance(value, FunctionType)}
+        vars(module).update({name: _rebound(function, memo) for name, function in functions.items()})
     twin.zero_grad()
     if widen:
         twin.to(torch.float64 if any(w.dtype == torch.float64 for w in twin.parameters()) else torch.float32)
@@ -78,7 +95,7 @@ class Subject:
     def __init__(
         self, model: nn.Module, source: Source, loss_fn: LossFn | None, seed: int, batch_size: int, budget: int | None
     ) -> None:
-        self.model, self.source, self.loss_fn = working_copy(model), source, loss_fn
+        self.model, self.source, self.loss_fn, self.seed = working_copy(model), source, loss_fn, seed
         floating = {name: weight for name, weight in self.model.named_parameters() if weight.is_floating_point()}
         self.weights = {name: weight for name, weight in floating.items() if weight.requires_grad} or floating
         if not self.weights:
@@ -97,8 +114,6 @@ class Subject:
         self.budget = budget or default_budget(len(source), cost) * self.batch_size // batch_size
         self._checked = isinstance(source, Tensors)
         check_labels(output, source.y if isinstance(source, Tensors) else first[1], loss_fn)
-        if self.task == "regression" and loss_fn is None:
-            default_loss(output, first[1])  # Says that it needs one.
 
     def flatten(self, parts: list[Tensor]) -> Tensor:
         "A tensor for each weight, as one vector."
@@ -132,12 +147,22 @@ class Subject:
         return self._take(self._queue.pop())
 
     def sample(self, most: int) -> Iterator[Batch]:
-        "All the data in order, or `most` examples of it at random."
+        "All the data, or `most` examples of it at random. Every call gives the same batches, augmentation included."
         size = len(self.source)
-        rows = torch.arange(size) if size <= most else torch.randperm(size, generator=self._order)[:most]
-        return map(self._take, rows.tensor_split(math.ceil(len(rows) / self.batch_size)))
+        rows = torch.arange(size)
+        if size > most:
+            rows = torch.randperm(size, generator=generator(self.seed, "measure", "sample"))[:most]
+        views = generator(self.seed, "measure", "sample views", device=self.source.device)
+        for index, part in enumerate(rows.tensor_split(math.ceil(len(rows) / self.batch_size))):
+            with seeded(self.seed, "measure", "sample", index):
+                batch = self.source.take(part.to(self.source.device), views)
+            yield self._move(batch)
 
-    def augments(self) -> bool:
+    def covered_by(self, most: int) -> bool:
+        "Whether `sample(most)` is all that there is: every example, of data that is not augmented at random."
+        return len(self.source) <= most and not self._augments()
+
+    def _augments(self) -> bool:
         "Whether the same rows give other inputs on a second reading."
         rows = torch.arange(self.batch_size)
         first, second = self._take(rows)[0], self._take(rows)[0]
@@ -163,7 +188,9 @@ class Subject:
 @contextmanager
 def set_apart(model: nn.Module, seed: int) -> Iterator[None]:
     "Seeded global generators, no autocast and no inference mode, for a block."
-    device = device_of(model) if isinstance(model, nn.Module) else torch.device("cpu")
+    if not isinstance(model, nn.Module):
+        raise FlatspeedError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    device = device_of(model)
     with (
         seeded(seed, "measure", device=device),
         torch.autocast(device.type, enabled=False),
