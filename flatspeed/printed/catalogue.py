@@ -52,6 +52,6 @@ def published(table: str = "runs") -> pd.DataFrame:
     """
     name = choose("published table", table, _CREDITS)
     with files("flatspeed.printed").joinpath(f"{name}.csv").open(encoding="utf-8") as file:
-        frame = pd.read_csv(file, float_precision="round_trip")
+        frame = pd.read_csv(file)
     frame.attrs["credit"] = _CREDITS[name]
     return frame

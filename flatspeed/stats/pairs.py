@@ -55,15 +55,18 @@ def _dominated(x: Ints, y: Ints, weights: NDArray[np.int32], within: Ints | None
     if within is not None:  # The blocks rise in x as they fall in y, so no run dominates a run of another block.
         x, y = within * count + dense(x), dense(y) - within * count
     order = np.lexsort((-y, x))  # Among equal x, an earlier run never has the smaller y.
-    rank, totals = dense(y)[order], np.zeros_like(weights)
-    for bit in range(int(rank.max()).bit_length()):
-        keys = np.sort((rank >> (bit + 1)) * count + np.arange(count))
-        is_one = (rank[keys % count] >> bit) & 1 == 1
-        zeros, ones = keys[~is_one], keys[is_one]
-        sums = _running(weights[order[zeros % count]])
-        start, stop = np.searchsorted(zeros, ones - ones % count), np.searchsorted(zeros, ones)
-        totals[order[ones % count]] += sums[stop] - sums[start]
-    return totals
+    rank, weights, totals = dense(y)[order], weights[order], np.zeros_like(weights)
+    for bit in reversed(range(int(rank.max()).bit_length())):
+        is_one = (rank >> bit) & 1 == 1
+        zeros, ones = np.flatnonzero(~is_one), np.flatnonzero(is_one)
+        zeros_before = np.cumsum(~is_one) - ~is_one
+        opens_stretch = np.diff(rank >> (bit + 1), prepend=-1) != 0
+        zeros_before_stretch = np.maximum.accumulate(zeros_before * opens_stretch)
+        moved = np.concatenate([zeros, ones])
+        order, rank, weights, totals = order[moved], rank[moved], weights.take(moved, 0), totals.take(moved, 0)
+        sums = _running(weights[: len(zeros)])
+        totals[len(zeros) :] += sums.take(zeros_before[ones], 0) - sums.take(zeros_before_stretch[ones], 0)
+    return totals.take(np.argsort(order), 0)
 
 
 def dominated(x: Ints, y: Ints, within: Ints | None = None) -> Ints:
