@@ -85,7 +85,7 @@ _OUR_SETTINGS = (
 )
 _OUR_OUTCOMES = (
     "(train|test|validation)_(loss|error|accuracy|f1|size)|gen_gap.*|epochs_run|grad_evals|(cpu_)?seconds|parameters|"
-    ".*_se|.*pac_bayes.*_std"
+    ".*_se|(.*pac_bayes.*|magnitude|relative)_std"
 )
 
 
