@@ -1,11 +1,12 @@
+// The manuscript. `make report` writes sheet.json and the figures beside a copy of it, and compiles that copy.
 #import "sheet.typ": *
 #import "style.typ": style
-#import "matter.typ": claims, index
+#set document(title: "Flatness, training speed and noisy optimizers", author: "The flatspeed authors", date: none)
 #show: style
+
+#include "front.typ"
+
 #let chapters = fact("chapters")
-
-#claims
-
 #if "flatness" in chapters { include "chapters/flatness.typ" }
 #if "functions" in chapters { include "chapters/functions.typ" }
 #if "optimizers" in chapters {
@@ -13,10 +14,5 @@
   include "chapters/intervention.typ"
 }
 
-#bibliography("references.bib", title: [References], style: "springer-basic-author-date")
-
-#tab("assumptions")
-#tab("provenance")
-#index
-#appendix-items
+#include "back.typ"
 #check-all-placed

@@ -89,3 +89,6 @@
 #let check-all-placed = context for name in sheet.items.keys() {
   assert(query(anchor(name)).len() == 1, message: "the manuscript must place " + name + " exactly once")
 }
+
+// The wording that fits a computed verdict.
+#let by-verdict(verdict, supported, contradicted, otherwise) = (supported: supported, contradicted: contradicted).at(verdict, default: otherwise)
