@@ -12,6 +12,7 @@ from torch import nn
 import flatspeed as fs
 
 IMAGES, THRESHOLD, LEVELS, DRAWS = 50_000, 0.1, 15, 10
+BATCH = 256  # Larger batches fall out of the processor's cache, and are slower.
 
 
 @functools.cache
@@ -23,8 +24,8 @@ def trained():
         rows = torch.randint(len(digits.target), (IMAGES,))
         x = torch.tensor(digits.images / 16, dtype=torch.float32)[rows, None] + 0.1 * torch.randn(IMAGES, 1, 8, 8)
         y = torch.tensor(digits.target)[rows]
-        layers = nn.Conv2d(1, 8, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10)
-        model = nn.Sequential(*layers)
+        features = nn.Conv2d(1, 12, 3, padding=1), nn.ReLU(), nn.Conv2d(12, 12, 3, stride=2, padding=1), nn.ReLU()
+        model = nn.Sequential(*features, nn.Flatten(), nn.Linear(12 * 4 * 4, 10))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for _ in range(2):
         for inputs, labels in zip(x.split(128), y.split(128), strict=True):
@@ -44,7 +45,7 @@ def bisection(model, x, y, tolerance):
         for _ in range(DRAWS):
             for weight, original in zip(noisy.parameters(), model.parameters(), strict=True):
                 weight.copy_(original + std * torch.randn(weight.shape, generator=noise))
-            for inputs, labels in zip(x.split(1_000), y.split(1_000), strict=True):
+            for inputs, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
                 wrong += (noisy(inputs).argmax(1) != labels).sum()
         error = wrong / (DRAWS * len(y))
         if abs(error - THRESHOLD) < tolerance:
@@ -67,8 +68,8 @@ def _row(tolerance, target, baseline):
         agree=agree,
         target=target,
         note=f"A net of {weights:,} weights on {IMAGES:,} noisy 8x8 digits. "
-        f"Baseline: bisection in batches of 1,000, {baseline}.",
-        repeats=2,
+        f"Baseline: bisection in batches of {BATCH}, {baseline}.",
+        repeats=1,
         warm_up=False,
     )
 
