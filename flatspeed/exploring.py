@@ -41,7 +41,7 @@ class Settings:
     every: int = 500
     local_steps: int = 100
     tolerance: float = 0.001
-    check_every: int = 10
+    check_every: int = 25
     temperature: float = 1.0
     against: str = "incumbent"
     within: float | None = None
@@ -199,7 +199,7 @@ def explore(
         **options: Each optimizer reads those that apply to it.
             lr=0.001; grad_evals=5000, the budget of each trajectory; settle=0, how many of those go to plain descent
             at the end; radius, by default 1 for noise in the model, 0.01 / lr for "nig" and 0.5 / lr for its hops;
-            rho=0.05 for "sam"; every=500 for "nim"; local_steps=100, tolerance=0.001, check_every=10, temperature=1
+            rho=0.05 for "sam"; every=500 for "nim"; local_steps=100, tolerance=0.001, check_every=25, temperature=1
             and against="incumbent", as in `optim.BasinHopping`; within, the distance that counts as being at a
             minimum: 0.25, or for your own function a fortieth of the domain's shorter side.
 

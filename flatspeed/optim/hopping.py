@@ -152,7 +152,9 @@ class BasinHopping(Wrapper):
     def _losses(self, judge: Closure) -> Losses:
         "The loss of each member, infinite where it is not finite. The model's buffers are left as they were."
         kept = [buffer.clone() for buffer in self._buffers()]
+        torch.clear_autocast_cache()  # An autocast around the whole step holds casts of other weights.
         value = judge()
+        torch.clear_autocast_cache()
         snapshots.copy_all(self._buffers(), kept)
         losses = on_host(value) if isinstance(value, Tensor) else np.ravel(value)
         if losses.dtype.kind not in "fiu" or len(losses) != (self.members or 1):

@@ -19,6 +19,10 @@ from .base import Closure, Wrapper
 from .noise import Rows, norm, on_host, per_member
 
 # %% ../../nbs/optim/sam.ipynb #76d7bd5f
+def _layout(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 class SAM(Wrapper):
     """Sharpness-aware minimisation. `step(closure)` calls the closure twice and returns its first loss.
 
@@ -49,6 +53,7 @@ class SAM(Wrapper):
     ) -> None:
         super().__init__(base, seed=0, members=members, model=model)
         self.rho, self.adaptive, self.skipped = real("rho", rho, least=0), bool(adaptive), 0
+        self._kept: list[Tensor] = []
 
     @property
     def _needs_closure(self) -> bool:
@@ -58,18 +63,28 @@ class SAM(Wrapper):
         closure = self._require(closure)
         loss = closure()
         weights, gradients = self._trained()
-        kept = [each.clone() for each in (*weights, *self._buffers())]
+        kept = self._keep([*weights, *self._buffers()])
         try:
             first = self._climb(weights, gradients)
             for weight in weights:
                 weight.grad = None
+            torch.clear_autocast_cache()  # An autocast around the whole step holds casts of the old weights.
             closure()
         finally:
             snapshots.copy_all([*weights, *self._buffers()], kept)
+            torch.clear_autocast_cache()
         second = norm(self._trained()[1], self.members)
         self._descend(~np.isfinite(on_host(first + second.to(first.device))))  # The step's one wait for a GPU.
         self.steps += 1
         return loss
+
+    def _keep(self, tensors: list[Tensor]) -> list[Tensor]:
+        "Copies of `tensors`, in the memory of the last step's copies if they fit."
+        if list(map(_layout, self._kept)) == list(map(_layout, tensors)):
+            snapshots.copy_all(self._kept, tensors)
+        else:
+            self._kept = [each.clone() for each in tensors]
+        return self._kept
 
     def _climb(self, weights: list[Tensor], gradients: list[Tensor]) -> Tensor:
         "Move to the worst point nearby, using up `gradients`. Returns the norm that scaled the move."
