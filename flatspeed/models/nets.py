@@ -16,7 +16,7 @@ from .patches import patches
 
 # %% ../../nbs/models/nets.ipynb #b87626d8
 def _layer(inputs: int, outputs: int, *, bias: bool = True) -> nn.Linear:
-    "A layer that feeds a ReLU, with He initialisation."
+    "A linear layer with He initialisation."
     layer = nn.Linear(inputs, outputs, bias=bias)
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     if bias:
@@ -62,7 +62,7 @@ class ConvNet(nn.Module):
         super().__init__()
         block = BatchNormBlock if batch_norm else SkipInitBlock
         self.blocks = nn.ModuleList(block(channels if level else inputs, channels) for level in range(depth))
-        self.head = nn.Linear(channels, classes)
+        self.head = _layer(channels, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         x = images.permute(0, 2, 3, 1)
@@ -77,7 +77,7 @@ def mlp(shape: tuple[int, ...], classes: int, *, depth: int, units: int) -> nn.S
     "`depth` hidden ReLU layers on the flattened input."
     sizes = [math.prod(shape), *[units] * (depth - 1)]
     hidden = [module for size in sizes for module in (_layer(size, units), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(units, classes))
+    return nn.Sequential(nn.Flatten(), *hidden, _layer(units, classes))
 
 # %% ../../nbs/models/nets.ipynb #36066e46
 class LogitAverage(nn.Module):

@@ -57,6 +57,14 @@ class Results:
             record.setdefault(study, {})[group] = dict(provenance)
             self._write("provenance.json", json.dumps(record, indent=1, sort_keys=True) + "\n")
 
+    def adopt(self, other: "Results") -> None:
+        "Take every group that `other` has, and keep the rest."
+        for study, records in other.provenance().items():
+            names = [path.stem.removeprefix(f"{study}_") for path in sorted(other.folder.glob(f"{study}_*.csv"))]
+            tables = {name: other.read(study, name) for name in names}
+            for group, record in records.items():
+                self.save(study, group, record, **{name: rows[rows["group"] == group] for name, rows in tables.items()})
+
     def _write(self, name: str, text: str) -> None:
         beside = self.folder / f".{name}.part"
         beside.write_text(text, "utf-8")
