@@ -17,10 +17,9 @@ The printed rows are rounded and have one seed each, and our analysis of them wa
 #{
   set text(size: 9pt)
   set par(spacing: 0.7em)
-  bibliography("references.bib", title: [References], style: "springer-basic-author-date")
+  bibliography("references.bib", title: [References], style: "apa")
 }
 
-#pagebreak(weak: true)
 #counter(heading).update(0)
 #set heading(numbering: "A.1", supplement: [Appendix])
 
@@ -37,6 +36,8 @@ Both write the tables as CSV and LaTeX files too, and the figures as SVG.
 #tab("provenance")
 
 = Where to find the papers' tables and figures
+
+The library ships the printed tables: `flatspeed.published()` returns the first paper's 270 rows, and its other tables by name.
 
 #index
 

@@ -25,9 +25,10 @@
   let augmentation = fact("flatness-augmentation")
   [
     In the first paper's own control group, #link("Recomputed"), and #explains("Recomputed").
-    Under augmentation, where it reports no link, #augmentation.unfinished of its #augmentation.runs networks had not fitted their training set; over the others, τ = #augmentation.at("finished runs").
+    Under augmentation, where it reports no link, #augmentation.unfinished of its #augmentation.runs networks had not fitted their training set; over the others, speed and gap have τ~=~#augmentation.at("finished runs").
     #if has("flatness-ceiling") [
-      In our control group on #fact("flatness-setup").data, #link("Here"), and #explains("Here"); two seeds of that grid agree at τ = #fact("flatness-ceiling").text.
+      In our control group on #fact("flatness-setup").data, #link("Here"), and #explains("Here").
+      Two seeds of that grid agree at τ~=~#fact("flatness-ceiling").text.
     ] else [We have not trained its control group at this scale.]
   ]
 }
@@ -70,9 +71,9 @@ The program that typesets this paper computes every result and every verdict in 
   A claim that something is absent needs a margin, since an interval that contains zero may just be wide.
   #if has("flatness-margins") [
     #let margins = fact("flatness-margins")
-    For the first paper, a correlation under #margins.tau is negligible, accuracies within #margins.accuracy point are equal, and a change helps if it does so at more than half of the settings.
+    For the first paper, _speed_ is TSE-EMA, _flatness_ is PAC-Bayes sharpness (@flatness), and _the link_ is a positive correlation between slow training and the gap from training to test accuracy.
+    A correlation under #margins.tau is negligible, accuracies within #margins.accuracy point are equal, and a change helps if it does so at more than half of the settings.
     Flatness explains a link if the link is there and is negligible at equal sharpness.
-    Speed is TSE-EMA, and flatness is PAC-Bayes sharpness (@flatness).
   ]
   The rows are not corrected for their number, so about one interval in twenty will miss.
 ]

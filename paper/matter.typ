@@ -28,7 +28,7 @@
     for claim in own { (faint, ..claim-row(claim)) }
   }
   tabular("claims", long: true, table(
-    columns: (1.5fr, 0.9fr, 1.2fr, 1.2fr, auto),
+    columns: (1.35fr, 0.85fr, 1.15fr, 1.4fr, auto),
     align: left,
     inset: 0.4em,
     stroke: none,
@@ -40,7 +40,7 @@
 
 #let index = figure(
   kind: table,
-  caption: [Every table and figure of the two papers, and ours that stand for it. The first paper has no figures.],
+  caption: [Every table and figure of the two papers, and ours that stand for it. The first paper has no figures; the two groups of its Appendix B are in the same tables as the rest.],
   {
     set text(size: 8.5pt)
     set par(justify: false)

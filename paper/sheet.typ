@@ -30,14 +30,10 @@
 #let light = table.hline(stroke: 0.4pt)
 #let faint = table.hline(stroke: 0.3pt + luma(190))
 
-#let spanning(spans) = {
-  let start = 0
-  for span in spans {
-    (table.cell(colspan: span.width, align: center + bottom, strong(span.title)),)
-    if span.title != "" { (table.hline(y: 1, start: start, end: start + span.width, stroke: 0.3pt),) }
-    start += span.width
-  }
-}
+#let spanning(spans) = spans.map(span => table.cell(colspan: span.width, align: center + bottom, {
+  strong(span.title)
+  if span.title != "" { place(bottom, dy: 0.35em, line(length: 100%, stroke: 0.3pt)) }
+}))
 
 #let cells(item) = {
   let prose = true in item.prose
@@ -46,18 +42,21 @@
   table(
     columns: item.prose.map(long => if long { 1fr } else { auto }),
     align: (x, y) => if item.numeric.at(x) { right } else { left },
-    inset: (x, y) => (left: if x in firsts { 1.1em } else { 0.45em }, right: 0.45em, y: if prose { 0.45em } else { 0.3em }),
+    inset: (x, y) => (left: if x in firsts { 1.1em } else { 0.45em }, right: 0.45em, y: if prose { 0.45em } else { 0.33em }),
     stroke: none,
     table.header(heavy, ..spanning(item.spans), ..item.headings.map(each => table.cell(align: bottom, strong(each))), light),
-    ..item.rows.enumerate().map(((index, row)) => (if index in item.starts or prose and index > 0 { faint }, ..row)).flatten().filter(cell => cell != none),
+    ..for (index, row) in item.rows.enumerate() {
+      if index in item.starts or prose and index > 0 { (faint,) }
+      row.map(body => table.cell(breakable: false, body))
+    },
     heavy,
   )
 }
 
-// A table in small type, smaller still if it is too wide. Only a long one may break across pages.
-#let tabular(name, body, long: false) = {
+// A table in small type. Only a long one may break across pages.
+#let tabular(name, body, long: false, floats: false) = {
   show figure: set block(breakable: long)
-  captioned(name, kind: table, {
+  captioned(name, kind: table, placement: if floats { top }, {
     set text(size: 8.5pt, hyphenate: false)
     set par(justify: false, leading: 0.45em)
     body
@@ -73,11 +72,12 @@
       cells(item)
     })
   }
-  tabular(name, fitted, long: item.rows.len() > if prose { 6 } else { 50 })
+  let long = item.rows.len() > if prose { 6 } else { 50 }
+  tabular(name, fitted, long: long, floats: item.rows.len() > 14 and not (long or item.appendix))
 }
 
 #let fig(name) = if name in sheet.items {
-  captioned(name, image("figures/" + name + ".svg", width: 100%), kind: image, placement: if not sheet.items.at(name).appendix { auto })
+  captioned(name, image("figures/" + name + ".svg", width: 100%), kind: image, placement: if not sheet.items.at(name).appendix { top })
 }
 
 // All that the chapters sent to the appendix, in the order in which they wrote it.

@@ -7,6 +7,8 @@
   set math.equation(numbering: "(1)")
   show heading: set block(above: 1.5em, below: 0.8em)
   show heading.where(level: 1): set text(size: 13pt)
+  // No table or figure floats into the next chapter.
+  show heading.where(level: 1): it => place.flush() + it
   show heading.where(level: 2): set text(size: 11pt)
   show raw: set text(size: 0.95em)
   show ref: set text(fill: rgb("#0b4a78"))

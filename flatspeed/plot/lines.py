@@ -6,6 +6,8 @@
 __all__ = ['curves', 'error_against_noise']
 
 # %% ../../nbs/plot/lines.ipynb #fed28118
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
@@ -33,7 +35,9 @@ _MOST_NAMED = 20  # With more series than this, no legend could tell them apart.
 
 def _each_run(ax: Axes, points: pd.DataFrame, index: int) -> Artist:
     runs = points.sort_values("x", kind="stable").groupby("unit", sort=False, dropna=False)
-    weight = {"linewidth": 1.3} if runs.ngroups == 1 else {"linewidth": 0.7, "alpha": 0.8, "markersize": 2.5}
+    weight: dict[str, Any] = (
+        {"linewidth": 1.3} if runs.ngroups == 1 else {"linewidth": 0.7, "alpha": 0.8, "markersize": 2.5}
+    )
     for _, run in runs:
         (line,) = ax.plot(run["x"], run["y"], markevery=max(1, len(run) // 5), **weight, **style(index))
     return line

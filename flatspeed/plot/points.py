@@ -18,6 +18,7 @@ from flatspeed.plot.common import (
     GREY,
     canvas,
     checked,
+    dots,
     finish,
     finite,
     label,
@@ -31,10 +32,6 @@ from flatspeed.plot.common import (
 from ..tables.columns import find_column
 
 # %% ../../nbs/plot/points.ipynb #beeb578f
-def _dots(index: int, size: float) -> dict[str, Any]:
-    return style(index) | {"linestyle": "none", "markersize": size, "markeredgewidth": 0}
-
-
 def _slot(index: int, count: int) -> float:
     "Where the series `index` of `count` stands, relative to a category's tick."
     return 0.8 * ((index + 0.5) / count - 0.5)
@@ -60,7 +57,7 @@ def measure_against_gap(
     measure, target, by = find_column(runs, measure), find_column(runs, target), pick(runs, by)
     x, y, ax = finite(runs, measure), finite(runs, target), canvas(ax)
     entries = [
-        (name, ax.plot(x[rows.index], y[rows.index], alpha=0.85, **_dots(index, 4.5))[0])
+        (name, ax.plot(x[rows.index], y[rows.index], alpha=0.85, **dots(index, 4.5))[0])
         for index, (name, rows) in enumerate(series(runs, by))
     ]
     legend(ax, entries, by)
@@ -91,7 +88,7 @@ def tau(table: pd.DataFrame, *, by: str | None = None, ceiling: float | None = N
         at, colour = rows.index.to_numpy(), style(index)["color"]
         y = places[at] + _slot(index, len(parts))
         ax.hlines(y, low[at], high[at], color=colour, linewidth=1.1)
-        entries.append((name, ax.plot(estimate[at], y, **_dots(index, 5))[0]))
+        entries.append((name, ax.plot(estimate[at], y, **dots(index, 5))[0]))
         for place in y[np.isnan(estimate[at])]:
             ax.text(0.03, place, "n/a", color=colour, fontsize="x-small", va="center")
     ax.axvline(0, color=GREY, linewidth=0.6, zorder=0)
@@ -129,7 +126,7 @@ def populations(
             x += list(centre + 0.7 * width * ((0.5 + 0.618 * np.arange(len(own))) % 1 - 0.5))
             y += list(own)
         size = 4 if len(y) <= 15 * len(groups) else 2.2
-        entries.append((name, ax.plot(x, y, alpha=0.8, rasterized=len(y) > 200, **_dots(index, size))[0]))
+        entries.append((name, ax.plot(x, y, alpha=0.8, rasterized=len(y) > 200, **dots(index, size))[0]))
     names = [literal(name) for name, _ in groups]
     slant: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     ax.set_xticks(range(len(names)), names, usetex=False, **(slant if len("".join(names)) > 24 else {}))

@@ -21,7 +21,7 @@ from ..studies.results import Results
 CHAPTERS = ("flatness", "functions", "optimizers")
 
 
-def typeset(sheet: Sheet, manuscript: Path, main: str = "main.typ") -> Path:
+def typeset(sheet: Sheet, manuscript: Path) -> Path:
     "Copy the manuscript beside the sheet and compile it. A failure leaves any earlier PDF as it was."
     typst = require("typst", extra="paper")
     sheet.save()
@@ -30,9 +30,9 @@ def typeset(sheet: Sheet, manuscript: Path, main: str = "main.typ") -> Path:
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(path, copy)
     try:  # Tags for each cell of the run tables would double the file's size.
-        content = typst.compile(str(sheet.out / main), ignore_system_fonts=True, pdf_tags=False)
+        content = typst.compile(str(sheet.out / "main.typ"), ignore_system_fonts=True, pdf_tags=False)
     except typst.TypstError as error:
-        raise FlatspeedError(f"Typst cannot compile {manuscript / main}: {' '.join(str(error).split())}") from error
+        raise FlatspeedError(f"Typst cannot compile {manuscript}: {' '.join(str(error).split())}") from error
     beside, pdf = sheet.out / ".paper.pdf.part", sheet.out / "paper.pdf"
     beside.write_bytes(content)
     os.replace(beside, pdf)

@@ -63,15 +63,13 @@ def layout(text: pd.DataFrame) -> dict[str, Any]:
     }
 
 # %% ../../nbs/report/cells.ipynb #4882f998
-_GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβδεηθμρστ"} | {
-    "λ": "lambda",
-    "Δ": "Delta",
-}
+_GREEK = {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεηθμρστχ"}
+_GREEK |= {"λ": "lambda", "Δ": "Delta", "Ψ": "Psi"}
 _SIGNS = {"±": "pm", "×": "times", "≤": "leq", "≥": "geq", "≈": "approx", "→": "to", "√": "surd", "∞": "infty"}
 _COMMANDS = {sign: f"$\\{name}$" for sign, name in (_GREEK | _SIGNS).items()}
-_LATEX = str.maketrans(_COMMANDS | {"−": "$-$", "–": "--", "\u00a0": "~", "²": "$^2$"})
+_LATEX = str.maketrans(_COMMANDS | {"−": "$-$", "–": "--", "\u00a0": "~", "²": "$^2$", "“": "``", "”": "''"})
 
 
 def latex(text: pd.DataFrame, caption: str) -> str:
     "A `tabular`, with its caption above it as a comment."
-    return f"% {' '.join(caption.split())}\n{render(text, 'latex').translate(_LATEX)}"
+    return f"% {' '.join(caption.split())}\n{render(text, 'latex')}".translate(_LATEX)

@@ -30,8 +30,8 @@ from ..tables.formats import render
 # %% ../../nbs/report/sheet.ipynb #5a57d678
 _WIDTH = 6.5  # Inches: the width of the text, so that a figure's type is set at its true size.
 _STYLE: Any = {
-    "font.size": 8,
-    "axes.titlesize": 8.5,
+    "font.size": 7.5,
+    "axes.titlesize": 8,
     "xtick.labelsize": 7,
     "ytick.labelsize": 7,
     "legend.fontsize": 7,

@@ -2,6 +2,7 @@
 #let setup = fact("flatness-setup")
 #let ours = has("flatness-counts")
 #let finding(name, source) = fact("flatness-findings").at(name).at(source)
+#let or-none(groups) = if groups == "" [no group] else [#groups]
 
 // What one body of evidence says about a claim that some quantity is positive.
 #let shows(name, source, yes, no, open) = {
@@ -21,7 +22,7 @@ That lets us examine their conclusions twice, by analysing those rows again and 
 
 == Method
 
-*Groups.* The control group trains residual networks without normalisation (SkipInit, #cite(<de2020>, form: "prose")) by SGD.
+*Groups.* The control group trains residual networks without normalisation by SGD, using SkipInit @de2020.
 Each of five other groups changes one thing.
 _Augmentation_ crops each image at random and flips it; digits are not flipped.
 _Logit averaging_ takes the mean output over #setup.views such views @nabarro2021.
@@ -48,7 +49,7 @@ A measure can also score well merely by tracking one hyperparameter. Two statist
 The granulated $tau$ averages over lines of the grid on which a single hyperparameter varies.
 The normalised conditional mutual information (NCMI) asks how much the order of a pair's measures says about the order of its gaps, once some hyperparameters are known.
 
-== The printed statistics follow from the printed rows, within limits
+== Do the printed statistics follow from the printed rows?
 
 #let tau-error = fact("flatness-tau-error")
 #let ncmi-error = fact("flatness-ncmi-error")
@@ -85,7 +86,7 @@ As it depends on the order of the rows, we use the original definition everywher
 #if has("flatness-ceiling") [
   #let ceiling = fact("flatness-ceiling")
   *How much is there to predict?* We trained the control grid with #setup.seeds seeds.
-  Two seeds rank its networks by their gaps with $tau$ = #ceiling.text, on average over the pairs of seeds.
+  Two seeds rank its networks by their gaps with $tau$~=~#ceiling.text, on average over the pairs of seeds.
   #if ceiling.note != "" [(Note: #ceiling.note.)]
   We call this the _ceiling_: it is how well the gap predicts itself, and so the score that a measure should be held against.
   It is no strict bound, since a measure can be less noisy than a second run.
@@ -99,6 +100,7 @@ As it depends on the order of the rows, we use the original definition everywher
 == Which measures predict the gap?
 
 #see("flatness-tau") and #see("flatness-ncmi") complete the paper's three tables to every measure in every group, and #see("flatness-tau-plot") draws the intervals.
+We call a link _established_ when its interval excludes zero; unless we say otherwise, it is positive.
 #let control(source) = [
   #shows("speed", source, [faster runs have smaller gaps], [faster runs have larger gaps], [no link between speed and gap is established]),
   #shows("flat", source, [flatter minima have smaller gaps], [flatter minima have larger gaps], [no link between flatness and gap is established]), and
@@ -108,6 +110,13 @@ In the printed control group (#see("flatness-gap")), #control("Recomputed")
 #if has("flatness-ceiling") [
   In ours, #control("Here") The ceiling for the first two is #fact("flatness-ceiling").text.
 ]
+
+#let predicts(source) = {
+  let groups = fact("flatness-predicts").at(source)
+  [speed's interval lies above zero for #or-none(groups.tse_ema), and that of flatness for #or-none(groups.pac_bayes_sharpness)]
+}
+Over all six groups of the printed rows, #predicts("Recomputed").
+#if ours [Among the groups that we trained, #predicts("Here").]
 
 #tab("flatness-tau")
 #fig("flatness-tau-plot")
@@ -128,9 +137,16 @@ In the printed control group (#see("flatness-gap")), #control("Recomputed")
 
 == What does each change do?
 
-Every group repeats the control's grid, so each run has a partner that differs in one thing only.
+Every group repeats the control's grid, so each run has a partner with the same depth, width, rate and seed.
 #see("flatness-matched") and #see("flatness-matched-plot") compare the partners.
-If flatness drives generalisation, a change that shrinks the gap should also flatten the minimum, and the first and the last of the three counts should be high together.
+If flatness drives generalisation, a change that shrinks the gap should also flatten the minimum, and the first and the last of the table's three counts should be high together.
+#let helped(source) = {
+  let groups = fact("flatness-helped").at(source)
+  if groups.values().all(names => names == "") [no group is shown to have a smaller gap at most settings] else [
+    a smaller gap at most settings comes with a flatter minimum at most settings for #or-none(groups.flatter), and without one being shown for #or-none(groups.at("not flatter"))]
+}
+In the printed rows, #helped("Recomputed").
+#if "Here" in fact("flatness-helped") [In our runs, #helped("Here").]
 
 #tab("flatness-matched")
 #fig("flatness-matched-plot")
@@ -143,14 +159,14 @@ If flatness drives generalisation, a change that shrinks the gap should also fla
 There is a plainer candidate. A slow run that is cut off has not yet fitted its training set, and that alone makes its gap small.
 The printed rows give the training error away, as 100% minus the test accuracy minus the gap.
 Under augmentation, #augmentation.unfinished of the #augmentation.runs networks end above #setup.unfinished.
-Over all of them, $tau$ of speed and gap is #augmentation.at("all runs"); over the others it is #augmentation.at("finished runs").
+Over all of them, $tau$ of speed and gap is #augmentation.at("all runs"), and over the finished ones it is #augmentation.at("finished runs").
 Against the test error, which involves no training accuracy and needs no selection of runs, it is #augmentation.at("test error").
 
-#let hidden(source) = if asked.at(source).hidden == "" [no group] else [#asked.at(source).hidden]
+#let hidden(source) = or-none(asked.at(source).hidden)
 #see("flatness-unfinished") asks the same of every group.
-In the printed rows, leaving out the unfinished runs turns an interval that is not above zero into one that is for #hidden("Recomputed").
-#if ours [In our runs it does so for #hidden("Here").]
-The finished runs are a selection, however, and are likely to be the larger networks and the higher rates.
+In the printed rows, the link is established only once the unfinished runs are left out for #hidden("Recomputed").
+#if ours [In our runs that happens for #hidden("Here").]
+The finished runs are a selection, however, and cover only part of the grid.
 
 #tab("flatness-unfinished")
 
@@ -162,11 +178,11 @@ If it does, speed should say nothing further about the gap among networks that a
   let parts = (
     ("link remains", [a link remains at equal sharpness for]),
     ("link lost", [it is present alone, but no longer established at equal sharpness, for]),
-    ("no link shown", [none is established either way for]),
+    ("no link shown", [it is established neither alone nor at equal sharpness for]),
   )
   parts.filter(((case, _)) => groups.at(case) != "").map(((case, words)) => [#words #groups.at(case)]).join([; ])
 }
-Take a link to be established when its interval lies above zero. In the printed rows, #readings("Recomputed").
+In the printed rows, #readings("Recomputed").
 #if ours [In our runs, #readings("Here").]
 The printed rows of logit averaging call for care: they imply training errors of #fact("flatness-implied-error"), so their gap is probably not defined as in the other groups.
 
@@ -208,6 +224,6 @@ The printed rows of logit averaging call for care: they imply training errors of
 
 - Each setting has one seed, except for the ceiling, which we measured in the control group only.
 - The intervals treat a grid's networks as a sample. They are a fixed set that shares hyperparameters and one test set, so an interval does not cover other grids or other data.
-- A partial correlation holds fixed only what was measured. Noise or rounding in the sharpness leaves some flatness uncontrolled, which favours a remaining link. Nor is a lost link proof of a cause: the rate moves speed and flatness together.
+- A partial correlation holds fixed only what was measured. Noise or rounding in the sharpness leaves some flatness uncontrolled, which favours a remaining link. Nor is a lost link proof of a cause: one hyperparameter can move speed, flatness and gap together.
 - Both flatness measures change when a network's layers are rescaled, although its function does not @dinh2017. Comparisons between architectures deserve the least trust.
 - Our networks and optimizer settings are a reconstruction. Where our runs and the printed rows disagree, the cause may lie there#if run-scale != "full" [, or in our smaller scale].

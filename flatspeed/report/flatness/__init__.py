@@ -18,7 +18,7 @@ from flatspeed.report.flatness import (
     outcomes,
     questions,
 )
-from .evidence import GRID, GROUPS, listed, our_runs, printed_rows, require_runs, saved_runs
+from .evidence import GRID, GROUPS, listed, our_runs, printed_rows, saved_runs
 from ..sheet import Sheet
 from ..sources import other
 from ..verdicts import above, interval

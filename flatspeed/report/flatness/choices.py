@@ -36,7 +36,7 @@ def _networks(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
             "Depth and width",
             f"Depth counts blocks, each of {unit['control']} × width channels: a 3×3 convolution of stride 2, then a "
             "residual branch of two 1×1 convolutions. Average pooling and a linear layer follow.",
-            "The grid and the stopping rule resemble those of Dziugaite et al. (2020). We did not find the authors' code.",
+            "The grid and the stopping rule resemble those of Dziugaite et al. (2020).",
         ),
         (
             "Control network",
@@ -49,6 +49,7 @@ def _networks(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
 
 def _training(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
     every, sgld = [spec for own in specs.values() for spec in own], specs["sgld"]
+    views = values(specs["logit_averaging"], "views")
     kind = "Preconditioned" if sgld[0].optimizer == "psgld" else "Plain"
     rows = f"at most {values(every, 'monitor')} training examples" if values(every, "monitor") else "the training set"
     return [
@@ -60,14 +61,15 @@ def _training(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
         ),
         (
             "SGLD",
-            f"{kind} Langevin noise at temperature {values(sgld, 'temperature')}, with momentum {values(sgld, 'momentum')}.",
+            f"{kind} Langevin noise at temperature {values(sgld, 'temperature')}, "
+            f"with momentum {values(sgld, 'momentum')}.",
             "No temperature is given, nor whether the steps were preconditioned.",
         ),
         ("Training loss", f"A pass over {rows} after each epoch.", "The paper defines it at the end of an epoch."),
         (
             "Gap",
-            "Training minus test accuracy. With augmentation, the loss is taken on transformed images and the gap on the "
-            f"originals. With logit averaging, both use the mean logits of {values(specs['logit_averaging'], 'views')} views.",
+            "Training minus test accuracy. With augmentation, the loss is taken on transformed images and the gap on "
+            f"the originals. With logit averaging, both use the mean logits of {views} views.",
             "So the paper describes it. Its rows for logit averaging suggest single views, which we also record.",
         ),
         (
@@ -87,7 +89,7 @@ def _measures() -> list[tuple[str, str, str]]:
         ),
         (
             "PAC-Bayes sharpness",
-            f"The threshold of {THRESHOLD:g} applies to the error itself. We also record it relative to the error without noise.",
+            f"The threshold of {THRESHOLD:g} applies to the error itself. We also record it for the rise in error.",
             "As in the paper's Equation 6, which is undefined for a network whose own error is higher.",
         ),
         (

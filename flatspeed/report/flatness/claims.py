@@ -34,7 +34,9 @@ Test = Callable[[Evidence, str], Finding]
 
 
 def _shown(symbol: str, estimate: Estimate, spec: str = ".2f") -> str:
-    return f"{symbol} undefined" if math.isnan(estimate.value) else f"{symbol} = {interval(*estimate[:3], spec)}"
+    return (
+        f"{symbol} undefined" if math.isnan(estimate.value) else f"{symbol}\u00a0=\u00a0{interval(*estimate[:3], spec)}"
+    )
 
 
 def _goes_with(measure: str, target: str = "gen_gap", *, negligibly: bool = False) -> Test:
@@ -53,7 +55,7 @@ def _speed_beats_flatness(body: Evidence, group: str) -> Finding:
 
 def _flatness_explains(body: Evidence, group: str) -> Finding:
     plain, partial = held_fixed(body, group)
-    return Finding(f"{_shown('ρ', plain)}; given sharpness {interval(*partial[:3])}", explained(plain, partial))
+    return Finding(f"{_shown('ρ', plain)}; at equal sharpness {interval(*partial[:3])}", explained(plain, partial))
 
 
 def _mostly_lower(*columns: str) -> Test:

@@ -7,12 +7,14 @@ __all__ = ['statistics', 'tau_table', 'ncmi_table', 'write']
 
 # %% ../../../nbs/report/flatness/correlations.ipynb #ebb48f60
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from ... import plot
 from ...printed.catalogue import published
-from .evidence import GRID, GROUPS, MEASURES, SPEED, Evidence, intervals, spread
+from .evidence import GRID, GROUPS, MEASURES, SPEED, Evidence, intervals, listed, spread
 from ..sheet import Sheet
 from ..sources import PRINTED
 from ..verdicts import number
@@ -25,13 +27,14 @@ _ROWS = pd.MultiIndex.from_product([GROUPS, MEASURES], names=_KEYS)
 
 
 def statistics(body: Evidence) -> pd.DataFrame:
-    "Tau with the gap and with TSE-EMA, and NCMI in both conventions."
-    table, pairs = (
-        correlate(body.runs, measures=list(MEASURES), by="group", given=GRID, convention=convention).set_index(_KEYS)
-        for convention in ("jiang", "paper")
-    )
-    with_speed = [body.tau(group, name, SPEED).value if name != SPEED else None for group, name in table.index]
-    table = table.assign(paper_min=pairs["ncmi_min"], paper_mean=pairs["ncmi_mean"], tau_tse_ema=with_speed)
+    "Tau with the gap and with TSE-EMA, and NCMI. The printed rows get it in the paper's own convention too."
+    ask = partial(correlate, body.runs, measures=list(MEASURES), by="group", given=GRID)
+    table = ask().set_index(_KEYS)
+    table["tau_tse_ema"] = [
+        body.tau(group, name, SPEED).value if name != SPEED else np.nan for group, name in table.index
+    ]
+    if body.name == "Recomputed":
+        table[["paper_min", "paper_mean"]] = ask(convention="paper").set_index(_KEYS)[["ncmi_min", "ncmi_mean"]]
     return table.reindex(_ROWS)
 
 
@@ -61,10 +64,10 @@ def tau_table(printed: pd.DataFrame, computed: dict[str, pd.DataFrame], ceiling:
 
 
 def ncmi_table(printed: pd.DataFrame, computed: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    "NCMI from each source. Only the printed rows are also read in the paper's own convention."
+    "NCMI and the granulated tau from each source."
     parts = [_columns("Printed", printed, {"ncmi_min": "K", "ncmi_mean": "mean K"})]
     for name, table in computed.items():
-        own = {"paper_min": "K*", "paper_mean": "mean K*"} if name == "Recomputed" else {}
+        own = {"paper_min": "K*", "paper_mean": "mean K*"} if "paper_min" in table else {}
         parts.append(_columns(name, table, own | {"ncmi_min": "K", "ncmi_mean": "mean K", "granulated_tau": "Ψ"}))
     return _side_by_side(parts)
 
@@ -82,6 +85,23 @@ def _tau_figure(sheet: Sheet, bodies: Sequence[Evidence], computed: dict[str, pd
             plot.tau(table, ceiling=ceiling.value if known and body.name == "Here" else None, ax=ax)
             ax.set_title(body.title)
         plot.shared_legend(axes, columns=7)
+
+
+def _predicts(table: pd.DataFrame) -> dict[str, str]:
+    "For each measure, the groups in which its interval lies above zero."
+    found = table.index[table["tau_low"] > 0]
+    return {name: listed(GROUPS[group] for group, measure in found if measure == name) for name in MEASURES}
+
+
+def _discrepancies(sheet: Sheet, printed: pd.DataFrame, again: pd.DataFrame) -> None:
+    "How far the recomputed statistics are from the printed ones."
+    taus = (again[["tau", "tau_tse_ema"]] - printed[["tau", "tau_tse_ema"]]).abs()
+    ncmis = (printed[["ncmi_min", "ncmi_mean"]] - again[["paper_min", "paper_mean"]].to_numpy()).abs()
+    for name, errors in {"tau": taus, "ncmi": ncmis}.items():
+        group, measure = errors.max(axis=1).idxmax()
+        values = errors.stack().dropna()
+        sizes = {"mean": number(values.mean(), ".3f"), "most": number(values.max(), ".3f"), "count": len(values)}
+        sheet.fact(f"flatness-{name}-error", sizes | {"group": GROUPS[group], "measure": MEASURES[measure]})
 
 
 def write(sheet: Sheet, bodies: Sequence[Evidence], ceiling: Estimate) -> None:
@@ -110,11 +130,5 @@ def write(sheet: Sheet, bodies: Sequence[Evidence], ceiling: Estimate) -> None:
         covers=["1:T1-3"],
     )
     _tau_figure(sheet, bodies, computed, ceiling)
-    again = computed["Recomputed"]
-    taus = (again[["tau", "tau_tse_ema"]].astype(float) - printed[["tau", "tau_tse_ema"]]).abs()
-    ncmis = (printed[["ncmi_min", "ncmi_mean"]] - again[["paper_min", "paper_mean"]].to_numpy()).abs()
-    for name, errors in {"tau": taus, "ncmi": ncmis}.items():
-        group, measure = errors.max(axis=1).idxmax()
-        values = errors.stack().dropna()
-        sizes = {"mean": number(values.mean(), ".3f"), "most": number(values.max(), ".3f"), "count": len(values)}
-        sheet.fact(f"flatness-{name}-error", sizes | {"group": GROUPS[group], "measure": MEASURES[measure]})
+    sheet.fact("flatness-predicts", {name: _predicts(table) for name, table in computed.items()})
+    _discrepancies(sheet, printed, computed["Recomputed"])

@@ -86,14 +86,14 @@ def write(sheet: Sheet, ours: Evidence, history: pd.DataFrame) -> None:
         source=ours.source,
         rows=2,
         columns=len(groups),
-        height=1.5,
+        height=1.55,
         sharey="row",
     ) as axes:
         for row, target in enumerate(_TARGETS.values()):
             for ax, group in zip(axes[row * len(groups) :], groups, strict=False):
                 _panel(ax, table[(table["Group"] == group) & (table["Predicting"] == target)])
                 ax.set_title("" if row else group)
-            axes[row * len(groups)].set_ylabel(f"τ with {target}")
+            axes[row * len(groups)].set_ylabel(f"τ with\n{target}")
         plot.shared_legend(axes)
     sheet.table(
         "flatness-early",

@@ -73,7 +73,8 @@ def printed_rows() -> Evidence:
     runs["test_error"] = 1 - runs["test_accuracy"]
     runs["train_error"] = (runs["test_error"] - runs["gen_gap"]).round(6)
     runs["unfinished"] = (runs["train_error"] > UNFINISHED).astype(float).mask(runs["group"] == "logit_averaging")
-    return Evidence("Recomputed", "Printed rows, CIFAR-10", RECOMPUTED, runs)
+    source = Source(f"{RECOMPUTED.text} (CIFAR-10, full size)")
+    return Evidence("Recomputed", "Printed rows, CIFAR-10", source, runs)
 
 # %% ../../../nbs/report/flatness/evidence.ipynb #9bcfe251
 def _settings(table: pd.DataFrame, fields: list[str]) -> list[tuple[Any, ...]]:

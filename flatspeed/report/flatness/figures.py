@@ -66,8 +66,8 @@ def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) 
         return
     columns = min(3, len(groups))
     caption = (
-        "Training error under Gaussian noise on the weights, with two standard errors, at both ends and the middle of the grid. "
-        "PAC-Bayes sharpness is 1/σ² at the σ where a curve crosses the grey line."
+        "Training error under Gaussian noise on the weights, with two standard errors, for the networks at the ends "
+        "and the middle of the grid. PAC-Bayes sharpness is 1/σ² at the σ where a curve crosses the grey line."
     )
     with sheet.figure(
         "flatness-noise",
@@ -98,13 +98,13 @@ def _strip(axes: Sequence[Axes], runs: pd.DataFrame, heading: str) -> None:
         ax.yaxis.set_major_locator(MaxNLocator(4))
         for line in ax.lines:
             line.set_markersize(3)
-    axes[0].set_ylabel(f"{heading}\ngap")
+    axes[0].set_ylabel(f"{heading}\nGap")
 
 
 def against_gap(sheet: Sheet, bodies: Sequence[Evidence]) -> None:
     "The control group from each source, and in the appendix the other groups."
     controls = [body for body in bodies if body.has("control")]
-    caption = "Each measure against the generalisation gap in the control group. The printed measures have units of their own."
+    caption = "Each measure against the gap in the control group. The printed measures have units of their own."
     sources = [body.source for body in controls]
     with sheet.figure(
         "flatness-gap", caption=caption, source=sources, rows=len(controls), columns=5, height=1.6, sharey="row"
@@ -122,7 +122,7 @@ def against_gap(sheet: Sheet, bodies: Sequence[Evidence]) -> None:
                 source=body.source,
                 rows=len(others),
                 columns=5,
-                height=1.3,
+                height=1.55,
                 appendix=True,
                 sharey="row",
             ) as axes:

@@ -64,7 +64,7 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
     for _, run in runs.iterrows():
         row = printed.loc[(run["published_group"], *run[GRID])]
         name = f"{GROUPS[run['published_group']]} {run['depth']}×{run['width']}, {run['lr']:g}"
-        ending = f"{ENDINGS[run['status']]} at {run['epochs_run']}, {run['precision']}"
+        ending = f"{ENDINGS[run['status']]} at epoch {run['epochs_run']}, in {run['precision']}"
         scores = run[list(_SCORES)].to_dict()
         lines.append({"Network": name, "Source": "Printed", **row[list(_SCORES)].to_dict()})
         lines.append({"Network": name, "Source": "Here, converted", **scores, **in_printed_units(run, decay)})
@@ -75,8 +75,9 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
     sheet.table(
         "flatness-rows",
         pd.DataFrame(lines).rename(columns=_SCORES),
-        caption="Rows of the paper, trained again at full size with one seed. A network is named by its depth × width and "
-        f"its rate. Converted values are in the units that the printed columns appear to have. Endings, by epoch: {endings}.",
+        caption="Rows of the paper, trained again at full size with one seed. A network is named by its depth × "
+        "width and its rate. Converted values are in the units that the printed columns appear to have. "
+        f"How the runs ended: {endings}.",
         source=[PRINTED, measured("all of CIFAR-10", "full")],
         formats={"Accuracy": ".2%"},
     )

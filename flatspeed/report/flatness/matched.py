@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from scipy import stats
 
 from ... import plot
-from ...plot.common import GREY, LABELS, legend, logarithmic
-from .evidence import GROUPS, SHARPNESS, SPEED, Evidence, intervals, spread, stacked
+from ...plot.common import GREY, LABELS, dots, legend, logarithmic
+from .evidence import GROUPS, SHARPNESS, SPEED, Evidence, intervals, listed, spread, stacked
 from ..sheet import Sheet
 from ...stats.estimate import Estimate, jackknife_error, t_quantile
 from ...stats.kendall import FEWEST_FOR_INTERVAL, jackknifed_tau, why_undefined
@@ -70,8 +70,8 @@ def _panel(ax: Axes, body: Evidence, column: str) -> None:
     entries = []
     for index, (group, name) in enumerate(GROUPS.items()):
         if group != "control" and body.has(group):
-            pairs, look = body.matched(group), plot.style(index) | {"linestyle": "none", "markeredgewidth": 0}
-            entries.append((name, ax.plot(pairs[f"{column}_control"], pairs[column], markersize=3, **look)[0]))
+            pairs = body.matched(group)
+            entries.append((name, ax.plot(pairs[f"{column}_control"], pairs[column], **dots(index, 3))[0]))
     control = body.of("control")[column].to_numpy(dtype=float)
     ax.plot(np.sort(control), np.sort(control), color=GREY, linewidth=0.8, zorder=0)
     if column == SHARPNESS and body.name == "Here":
@@ -81,6 +81,19 @@ def _panel(ax: Axes, body: Evidence, column: str) -> None:
     legend(ax, entries)
 
 
+def _findings(body: Evidence) -> dict[str, str]:
+    "The groups whose gap is smaller at most settings, by whether they are also flatter at most."
+
+    def mostly(group: str, column: str) -> bool:
+        return share(*lower(body, group, column)).low > 0.5
+
+    helped = {name: mostly(group, SHARPNESS) for group, name in GROUPS.items() if mostly(group, "gen_gap")}
+    return {
+        "flatter": listed(name for name, flatter in helped.items() if flatter),
+        "not flatter": listed(name for name, flatter in helped.items() if not flatter),
+    }
+
+
 def write(sheet: Sheet, bodies: Sequence[Evidence]) -> None:
     "A table and a figure, for the evidence that has the control and another group."
     bodies = [body for body in bodies if body.has("control") and body.runs["group"].nunique() > 1]
@@ -88,12 +101,14 @@ def write(sheet: Sheet, bodies: Sequence[Evidence]) -> None:
     sheet.table(
         "flatness-matched",
         table,
-        caption="Each group against the control at the same depth, width and rate. Changes are means over the settings, "
-        "with 95% intervals. Faster is a lower TSE-EMA, and flatter a lower PAC-Bayes sharpness; a tie is neither.",
+        caption="Each group against the control at the same depth, width and rate. Changes are means over the "
+        "settings, with 95% intervals. Faster is a lower TSE-EMA, and flatter a lower PAC-Bayes sharpness. A tie "
+        "counts as neither, and a pair that lacks a value is left out.",
         source=sources,
         formats=dict.fromkeys(intervals(table), ".1f"),
         intervals=intervals(table),
     )
+    sheet.fact("flatness-helped", {body.name: _findings(body) for body in bodies})
     caption = (
         "Each run against the control's run at the same setting. On the grey line the two are equal. "
         "The printed measures have units of their own, so compare the pattern between rows, and not the values."

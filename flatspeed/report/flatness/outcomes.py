@@ -42,12 +42,18 @@ def overview(bodies: Sequence[Evidence]) -> pd.DataFrame:
     return pd.DataFrame(columns).reindex(list(GROUPS))
 
 # %% ../../../nbs/report/flatness/outcomes.ipynb #fb8230e3
+def _recorded(note: object) -> str:
+    return (
+        f"of the reason recorded as “{note}”" if isinstance(note, str) and note else "of a reason that was not recorded"
+    )
+
+
 def undefined(runs: pd.DataFrame, threshold: float) -> list[dict[str, Any]]:
     "For each measure that some runs lack, how many lack it for each reason."
     found = []
     for column, name in MEASURES.items():
         lacking = runs[runs[column].isna() & (runs["status"] != "diverged")]
-        reasons = lacking["note"].fillna("no reason was recorded").astype(str).map("the run's note reads “{}”".format)
+        reasons = lacking["note"].map(_recorded).astype(object)
         if column == SHARPNESS:
             reasons = reasons.mask(
                 lacking["train_error"] >= threshold,
