@@ -17,7 +17,7 @@ The printed rows are rounded and have one seed each, and our analysis of them wa
 #{
   set text(size: 9pt)
   set par(spacing: 0.7em)
-  bibliography("references.bib", title: [References], style: "apa")
+  bibliography("references.bib", title: [References], style: "springer-basic-author-date")
 }
 
 #counter(heading).update(0)

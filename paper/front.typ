@@ -28,7 +28,7 @@
     Under augmentation, where it reports no link, #augmentation.unfinished of its #augmentation.runs networks had not fitted their training set; over the others, speed and gap have τ~=~#augmentation.at("finished runs").
     #if has("flatness-ceiling") [
       In our control group on #fact("flatness-setup").data, #link("Here"), and #explains("Here").
-      Two seeds of that grid agree at τ~=~#fact("flatness-ceiling").text.
+      Between two seeds of that grid, τ is #fact("flatness-ceiling").text.
     ] else [We have not trained its control group at this scale.]
   ]
 }

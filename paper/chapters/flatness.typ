@@ -86,7 +86,7 @@ As it depends on the order of the rows, we use the original definition everywher
 #if has("flatness-ceiling") [
   #let ceiling = fact("flatness-ceiling")
   *How much is there to predict?* We trained the control grid with #setup.seeds seeds.
-  Two seeds rank its networks by their gaps with $tau$~=~#ceiling.text, on average over the pairs of seeds.
+  Between the gaps of two seeds, $tau$ is #ceiling.text, on average over the pairs of seeds.
   #if ceiling.note != "" [(Note: #ceiling.note.)]
   We call this the _ceiling_: it is how well the gap predicts itself, and so the score that a measure should be held against.
   It is no strict bound, since a measure can be less noisy than a second run.

@@ -21,7 +21,7 @@ from flatspeed.report.flatness import (
 from .evidence import GRID, GROUPS, listed, our_runs, printed_rows, saved_runs
 from ..sheet import Sheet
 from ..sources import other
-from ..verdicts import above, interval
+from ..verdicts import MISSING, above, interval
 from ...stats.agreement import seed_agreement
 from ...stats.estimate import Estimate
 from ...studies import flatness as study
@@ -44,7 +44,8 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
     if "control" in done:
         ceiling = seed_agreement(saved[saved["group"] == "control"], given=GRID)
         verdict = above(ceiling.low, ceiling.high)
-        sheet.fact("flatness-ceiling", {"text": interval(*ceiling[:3]), "verdict": verdict, "note": ceiling.note})
+        text = interval(*ceiling[:3]).replace(MISSING, "undefined")
+        sheet.fact("flatness-ceiling", {"text": text, "verdict": verdict, "note": ceiling.note})
     choices.write(sheet, scale)
     _errata(sheet)
     claims.write(sheet, bodies, study.specs(scale, "control")[0].data.replace("cifar10", "CIFAR-10"))
