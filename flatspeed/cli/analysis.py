@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import flatspeed as fs
 from .output import Format, FormatOption, PlotOption, emit, listed, save_plot
 
 if TYPE_CHECKING:
@@ -49,7 +50,6 @@ def correlate(
     Example:
       flatspeed correlate runs.csv --target gen_gap --given lr,width,depth
     """
-    import flatspeed as fs
     from flatspeed.tables.reading import read_table
 
     frame = read_table(runs)
@@ -99,7 +99,6 @@ def compare(
     Example:
       flatspeed compare results.csv --metric test_accuracy --margin 0.005
     """
-    import flatspeed as fs
     from flatspeed.tables.reading import read_table
 
     frame = read_table(results)

@@ -10,7 +10,7 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,17 +19,17 @@ from .analysis import compare, correlate
 from .measuring import measure
 from .output import say
 from .ranking import rank
+from .sweeps import status, sweep
 from ..core.errors import FlatspeedError, FlatspeedWarning
 
 # %% ../../nbs/cli/main.ipynb #696d3fc0
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (rank, correlate, compare, measure):
+for _command in (rank, correlate, compare, measure, sweep, status):
     app.command()(_command)
 
 
@@ -53,22 +53,29 @@ def _root(
     """
 
 # %% ../../nbs/cli/main.ipynb #c71aeaf6
+_MISUSE: Any = typer.BadParameter.__base__  # Click's UsageError, which typer has no name for.
+
+
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     say(f"Warning: {message}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     "Run the command that `arguments` give, by default the process's, and exit."
+    arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):  # A run's name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(action="default", category=FlatspeedWarning):
             warnings.showwarning = _show_warning
-            app(arguments, prog_name="flatspeed")
+            sys.exit(app(list(arguments) or ["--help"], prog_name="flatspeed", standalone_mode=False) or 0)
     except FlatspeedError as error:
         say(f"Error: {error}")
         sys.exit(2)
-    except KeyboardInterrupt:
+    except _MISUSE as error:
+        say(f"Error: {error.format_message()} See --help.")
+        sys.exit(2)
+    except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import flatspeed as fs
 from .output import Format, FormatOption, PlotOption, emit, listed, save_plot, say
 from ..core.errors import FlatspeedError
 from ..core.factories import import_factory, is_factory
@@ -59,12 +60,11 @@ def _as_table(values: "pd.Series") -> "pd.DataFrame":
 
 # %% ../../nbs/cli/measuring.ipynb #6747b7fe
 def _plot(path: Path, model: Any, source: object, threshold: float, **options: Any) -> None:
-    from flatspeed import plot
     from flatspeed.measures.noise import error_curve
 
     curve = error_curve(model, source, [10 ** (power / 4) for power in range(-14, 1)], **options)
     value = "error" if curve["error"].notna().any() else "loss"
-    save_plot(path, lambda ax: plot.error_against_noise(curve, value=value, threshold=threshold, ax=ax))
+    save_plot(path, lambda ax: fs.plot.error_against_noise(curve, value=value, threshold=threshold, ax=ax))
 
 # %% ../../nbs/cli/measuring.ipynb #9d31fbd6
 def measure(
@@ -100,7 +100,6 @@ def measure(
       flatspeed measure --run 3fa9 --measures hessian_trace,margin
     """
     _check(model, run, data=data, weights=weights, loss_fn=loss_fn, train_size=train_size)
-    import flatspeed as fs
     from flatspeed.runner.opening import open_model, open_run
 
     with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
@@ -109,14 +108,14 @@ def measure(
             opened = open_model(model, data, weights=weights, loss=loss_fn, train_size=train_size, device=device)
         else:
             opened = open_run(store, str(run), device=device)
-        if model is not None and weights is None:
-            say("Without --weights, the model is measured as its factory returns it.")
         network, source, loss = opened
         shared: dict[str, Any] = {"loss_fn": loss, "seed": seed, "batch_size": batch_size, "threshold": threshold}
         start = None if initial is None else _with_weights(network, initial)
         values = fs.measure(
             network, source, measures=wanted or None, std=std, rho=rho, initial=start, budget=budget, **shared
         )
+    if model is not None and weights is None:
+        say("Without --weights, the model was measured as its factory returns it.")
     emit(_as_table(values), format)
     if plot:
         with redirect_stdout(sys.stderr):

@@ -6,10 +6,12 @@
 __all__ = ['rank']
 
 # %% ../../nbs/cli/ranking.ipynb #b1d2e4e3
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import flatspeed as fs
 from .output import Format, FormatOption, PlotOption, emit, listed, save_plot, say
 from ..core.errors import FlatspeedError
 
@@ -42,16 +44,15 @@ def _scope(ranking: "pd.DataFrame") -> str:
 
 
 def _draw(curves: "pd.DataFrame", ranking: "pd.DataFrame", ax: "Axes") -> None:
-    from flatspeed import plot
-
-    plot.curves(curves, ax=ax)
+    fs.plot.curves(curves, ax=ax)
     if ranking["points"].iloc[0]:
         ax.axvspan(ranking["first_step"].iloc[0], ranking["last_step"].iloc[0], color="0.93", zorder=0)
         ax.set_title("Runs are ranked over the shaded steps", fontsize="medium")
 
 # %% ../../nbs/cli/ranking.ipynb #0375598d
 def rank(
-    paths: Annotated[list[str], typer.Argument(help="Log files, folders or globs.")],
+    paths: Annotated[list[str] | None, typer.Argument(help="Log files, folders or globs.")] = None,
+    store: Annotated[Path | None, typer.Option(help="Instead of logs: the store of a flatspeed sweep.")] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="SHARE|STEP", help="Use only the first part: 0.25 or 25%, or up to a step.")
     ] = None,
@@ -70,12 +71,12 @@ def rank(
     Example:
       flatspeed rank lightning_logs/ --budget 25% --plot curves.png
     """
-    from flatspeed.logs.ranking import rank as rank_curves
-    from flatspeed.logs.reading import read_curves
-
     share = _budget(budget)
-    curves = read_curves(paths, metric=metric, step=step, run=listed(run))
-    ranking = rank_curves(curves, budget=share)
+    if paths and store:
+        raise FlatspeedError("Give either logs or --store, not both.")
+    source = fs.load(store, table="epochs") if store else paths or []
+    curves = fs.read_curves(source, metric=metric, step=step, run=listed(run))
+    ranking = fs.rank(curves, budget=share)
     if format == Format.table:  # These columns are the same in every row, so one sentence replaces them.
         emit(ranking.drop(columns=["first_step", "last_step", "points", "read_at"]), format)
         print(f"\n{_scope(ranking)}", flush=True)

@@ -101,15 +101,16 @@ def _runs(frame: pd.DataFrame, run: str | Sequence[str] | None) -> pd.Series:
 
 # %% ../../nbs/logs/layouts.ipynb #5679f45e
 class Log(NamedTuple):
-    "`points` has run, step, loss and bad_gradient, in the order of writing. `axis` says what the steps count."
+    "`points` has a row for each logged loss or NaN gradient, in the order of writing. `axis` says what steps count."
 
     points: pd.DataFrame
     metric: str
     axis: str
 
 
-def _points(runs: object, steps: pd.Series, losses: pd.Series, bad_gradient: object = False) -> pd.DataFrame:
-    return pd.DataFrame({"run": runs, "step": steps, "loss": losses, "bad_gradient": bad_gradient})
+def _points(runs: object, steps: pd.Series, losses: object, *, logged: object, bad: object) -> pd.DataFrame:
+    points = pd.DataFrame({"run": runs, "step": steps, "loss": losses, "logged": logged, "bad_gradient": bad})
+    return points[points["logged"] | points["bad_gradient"]]
 
 
 def _training_rows(frame: pd.DataFrame) -> pd.DataFrame:
@@ -128,10 +129,11 @@ def _by_metric(frame: pd.DataFrame, options: Options) -> Log:
     metric = alone or choose_metric(names, options.metric, lambda name: frame[name].count())
     frame = frame if options.metric else _training_rows(frame)
     losses, bad, logged = numeric(frame, metric), _bad_gradient(frame), _logged(frame, metric)
-    frame = frame[logged | bad]
+    rows = logged | bad
+    frame = frame[rows]
     runs = _runs(frame, options.run)
     steps, axis = _steps(frame, options.step, runs)
-    return Log(_points(runs, steps, losses[frame.index], bad[frame.index]), metric, axis)
+    return Log(_points(runs, steps, losses[rows], logged=logged[rows], bad=bad[rows]), metric, axis)
 
 
 def _by_tag(frame: pd.DataFrame, options: Options, tag: str, value: str) -> Log:
@@ -141,10 +143,11 @@ def _by_tag(frame: pd.DataFrame, options: Options, tag: str, value: str) -> Log:
     frame = frame[tags.isin([metric, *gradient_norms(sizes.index)])]
     frame = frame if frame[value].dtype.kind == "f" else frame[_logged(frame, value)]
     values, is_loss = numeric(frame, value), (tags[frame.index] == metric).astype(bool)
-    frame = frame[is_loss | values.isna()].drop(columns=tag)
+    rows = is_loss | values.isna()
+    frame = frame[rows].drop(columns=tag)
     runs = _runs(frame, options.run)
     steps, axis = _steps(frame, options.step, runs)
-    return Log(_points(runs, steps, values[frame.index], ~is_loss[frame.index]), metric, axis)
+    return Log(_points(runs, steps, values[rows], logged=is_loss[rows], bad=~is_loss[rows]), metric, axis)
 
 
 def _by_run(frame: pd.DataFrame, options: Options) -> Log:
@@ -154,14 +157,15 @@ def _by_run(frame: pd.DataFrame, options: Options) -> Log:
         if run and not name.upper().endswith(("__MIN", "__MAX")):
             columns.setdefault(name, {})[run] = column
     metric = choose_metric(list(columns), options.metric, lambda name: len(frame))
-    counter = find_column(frame, options.step) if options.step else frame.columns[0]
+    counter = find_column(frame, options.step) if options.step else first_of(frame.columns, STEPS + EPOCHS)
+    counter = counter or frame.columns[0]
     steps, parts = numeric(frame, counter), []
     for run, column in columns[metric].items():
         logged = frame[column].notna() if frame[column].dtype.kind == "f" else _logged(frame, column)
-        parts.append(_points(run, steps, numeric(frame, column))[logged])
+        parts.append(_points(run, steps, numeric(frame, column), logged=logged, bad=False))
         for norm in (columns[name][run] for name in gradient_norms(columns) if run in columns[name]):
             bad = frame[norm].astype("string").str.lower().isin(["nan"])
-            parts.append(_points(run, steps, steps * np.nan, True)[bad])
+            parts.append(_points(run, steps, np.nan, logged=False, bad=bad))
     return Log(pd.concat(parts, ignore_index=True), metric, "epoch" if first_of([counter], EPOCHS) else "step")
 
 # %% ../../nbs/logs/layouts.ipynb #8e5dd51f

@@ -101,7 +101,7 @@ _COLUMNS = ["run", "rank", "sotl", "sotl_e", "tse_ema", "last_loss", "first_step
 def _scored(runs: Sequence[_Run], limit: float) -> list[dict[str, object]]:
     coarsest, steps = _grid(runs, limit)
     shared = {"first_step": steps[0], "last_step": steps[-1], "points": len(steps), "read_at": coarsest}
-    all_late = len(_late(runs, 1)) == len(runs)
+    all_late = len(steps) > 1 and len(_late(runs, 1)) == len(runs)
     rows = []
     for run in runs:
         losses = np.interp(steps, run.steps, run.losses)

@@ -8,7 +8,7 @@ __all__ = ['SAMPLED_ROWS', 'Source', 'Sources', 'read_curves']
 # %% ../../nbs/logs/reading.ipynb #96997dbc
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from .events import read_events
 from .finding import Found, PathLike, find_runs, is_events
 from .layouts import Log, Options, extract
 from .names import NoCurve, first_of, words
+from ..tables.columns import check_spelling
 from ..tables.files import naming
 from ..tables.reading import as_table, read_cells
 
@@ -31,24 +32,40 @@ def _report(source: object, points: pd.DataFrame, rows: pd.Series, message: str)
         warn(f"{source}: " + message.format(count=int(rows.sum()), where=where))
 
 
+def _has_step(points: pd.DataFrame) -> pd.Series:
+    return points["step"].abs() < 2**63
+
+
+def _bad_gradients(points: pd.DataFrame) -> pd.DataFrame:
+    "The rows with a NaN gradient, but for those of a step that was then done again."
+    at_step = points.groupby(["run", "step"])["logged"]
+    attempts, so_far = at_step.transform("sum"), at_step.cumsum()
+    return points[points["bad_gradient"] & (so_far.clip(lower=1) >= attempts)]
+
+
 def _settle(points: pd.DataFrame, source: object) -> pd.DataFrame:
     "The run, step and loss of `points`, with one row for each step."
-    if unplaced := int((~np.isfinite(points["step"])).sum()):
+    if unplaced := int((~_has_step(points)).sum()):
         warn(f"{source}: Skipped {unplaced} loss(es) without a step.")
-        points = points[np.isfinite(points["step"])]
-    logged = points[~points["bad_gradient"] | points["loss"].notna()]
-    moves = logged.groupby("run", sort=False)["step"].diff()
+        points = points[_has_step(points)]
+    losses = points[points["logged"]]
+    moves = losses.groupby("run", sort=False)["step"].diff()
     if (moves > 0).any():  # Otherwise the log is only sorted backwards.
         restarts = "{count} restart(s): the log goes back, first to {where}. If these are several runs, set `run`."
-        _report(source, logged, moves < 0, restarts)
+        _report(source, losses, moves < 0, restarts)
     repeats = "{count} repeated step(s), first {where}. The last value of each is used."
-    _report(source, logged, logged.duplicated(["run", "step"]), repeats)
-    points = points.drop_duplicates(["run", "step", "bad_gradient"], keep="last")
-    if points["bad_gradient"].any():
-        points = points.assign(bad_gradient=points.groupby(["run", "step"])["bad_gradient"].transform("any"))
-        points = points.drop_duplicates(["run", "step"])
-        _report(source, points, points["bad_gradient"], "The gradient norm is NaN at {where}: read as a NaN loss.")
-    return points[["run", "step"]].assign(loss=points["loss"].mask(points["bad_gradient"]))
+    _report(source, losses, losses.duplicated(["run", "step"]), repeats)
+    bad = _bad_gradients(points) if points["bad_gradient"].any() else points[:0]
+    _report(source, bad, bad["bad_gradient"], "The gradient norm is NaN at {where}, which is read as a NaN loss.")
+    settled = pd.concat([losses, bad.assign(loss=np.nan)]) if len(bad) else losses
+    return settled.drop_duplicates(["run", "step"], keep="last")[["run", "step", "loss"]]
+
+
+def _check_runs(points: pd.DataFrame, source: object) -> None:
+    runs = points["run"].unique()
+    check_spelling(runs, source)
+    if len(runs) > 1:
+        _report(source, points, points["run"] == "", "{count} row(s) name no run, first at {where}. They count as one.")
 
 # %% ../../nbs/logs/reading.ipynb #659990b7
 SAMPLED_ROWS = 1000
@@ -59,8 +76,9 @@ def _from_frame(frame: pd.DataFrame, options: Options, source: object) -> Log:
         if frame.empty:
             raise NoCurve("It holds no values yet.")
         log = extract(frame, options)
-        if not np.isfinite(log.points["step"]).any():
+        if not _has_step(log.points).any():
             raise NoCurve(f"It holds no value of {log.metric!r} with a step. Choose another `metric` or `step`.")
+    _check_runs(log.points, source)
     return log._replace(points=_settle(log.points, source))
 
 
@@ -98,11 +116,11 @@ def _from_files(paths: Iterable[PathLike], options: Options) -> list[tuple[str, 
     return logs
 
 # %% ../../nbs/logs/reading.ipynb #a279b17d
-Source = PathLike | pd.DataFrame
-Sources = Source | Iterable[Source] | Mapping[Any, Source | Sequence[float]]
+Source: TypeAlias = PathLike | pd.DataFrame
+Sources: TypeAlias = Source | Iterable[Source] | Mapping[Any, Source | Sequence[float]]
 
 
-def _logs(sources: object, options: Options, name: str | None = None) -> list[tuple[str, Log]]:
+def _logs(sources: Any, options: Options, name: str | None = None) -> list[tuple[str, Log]]:
     "Each log in `sources`, with the name that its run has unless a column gives one."
     if isinstance(sources, pd.DataFrame):
         return [(name or "run", _from_frame(as_table(sources), options, name or "The table"))]

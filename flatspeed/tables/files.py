@@ -9,6 +9,7 @@ __all__ = ['MAX_BYTES', 'MAX_COLUMNS', 'MAX_CELLS', 'MAX_NESTING', 'check_size',
 import codecs
 import gzip
 import io
+import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,7 +85,7 @@ def decode(data: bytes) -> str:
         text = codecs.getincrementaldecoder(encoding)().decode(data)
     except UnicodeError:
         text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
-    text = text.replace("\ufeff", "").rstrip("\0\x1a")
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\0\x1a"))
     if "\0" in text:
         raise FlatspeedError("It is damaged, or not text. Save it as CSV, TSV, Excel (.xlsx), Parquet or JSON.")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")

@@ -7,6 +7,7 @@ __all__ = ['Row', 'HEAD', 'find_header', 'column_names', 'tidy', 'transpose', 's
 
 # %% ../../nbs/tables/grids.ipynb #33126355
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
@@ -21,7 +22,13 @@ from .numerals import NULL, Cells, Column, looks_numeric, matches
 
 # %% ../../nbs/tables/grids.ipynb #e09ed26d
 Row = Sequence[str]
+_ESCAPED = r"^'('*\s*[=+\-@])"  # What `escape_csv` writes.
 HEAD = 200  # The header is looked for in this many rows.
+
+
+def _is_units(row: Row) -> bool:
+    "Whether the row only gives units, as in -, (s), [%]."
+    return all(re.fullmatch(r"[-–%]?|m?s|\(\D*\)|\[\D*\]", cell.strip()) for cell in row)
 
 
 def _tally(row: Row) -> tuple[int, int]:
@@ -44,7 +51,7 @@ def find_header(rows: Sequence[Row]) -> int | None:
         if numbers and not words and header is None and 2 * numbers > width:
             break
         if words > most or (narrow and words and words == most and not numbers):
-            if numbers and 2 * filled > width:
+            if (numbers and 2 * filled > width) or (header is not None and _is_units(rows[position])):
                 continue
             header, most, filled = position, words, words + numbers
     return header
@@ -54,8 +61,8 @@ def column_names(header: Row) -> list[str]:
     "A different name for each column. Unnamed ones are called by their position."
     names: dict[str, None] = {}
     for position, cell in enumerate(header, 1):
-        name = one_line(cell).strip().removeprefix("# ") if position == 1 else one_line(cell).strip()
-        name = name or f"column {position}"
+        name = re.sub(_ESCAPED, r"\1", one_line(cell).strip())
+        name = (name.removeprefix("# ") if position == 1 else name) or f"column {position}"
         while name in names:
             name = f"{name} (column {position})"
         names[name] = None
@@ -68,7 +75,7 @@ _SUMMARY = r"(?i)^((grand )?totals?|sum|mean|average|avg|median|std|min|max):?$"
 def _cleaned(column: Column) -> Column:
     text = pc.utf8_trim_whitespace(column)
     if pc.any(pc.starts_with(text, "'")).as_py():
-        text = pc.replace_substring_regex(text, r"^'('*\s*[=+\-@])", r"\1")
+        text = pc.replace_substring_regex(text, _ESCAPED, r"\1")
     return pc.if_else(pc.equal(text, ""), NULL, text)
 
 
@@ -112,7 +119,8 @@ def split_header(rows: Sequence[Row]) -> tuple[Row, int]:
     "The header, and the position of the first row after it. A bare column of numbers needs none."
     position = find_header(rows)
     if position is not None:
-        return rows[position], position + 1
+        units = len(rows[position]) > 1 and position + 1 < len(rows) and _is_units(rows[position + 1])
+        return rows[position], position + 1 + units
     if any(len(row) > 1 and any(row[1:]) for row in rows[:HEAD]):
         raise FlatspeedError("It has no header. Add a first row that names the columns, such as step,loss.")
     return ["value"], 0

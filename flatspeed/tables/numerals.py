@@ -9,12 +9,13 @@ __all__ = ['Column', 'Cells', 'NULL', 'AMBIGUOUS', 'looks_numeric', 'matches', '
 # %% ../../nbs/tables/numerals.ipynb #f3d055e0
 import re
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 # %% ../../nbs/tables/numerals.ipynb #e06dc5cd
-Column = pa.Array
+Column: TypeAlias = pa.Array
 Cells = dict[str, Column]
 
 NULL = pa.scalar(None, pa.string())

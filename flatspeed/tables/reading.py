@@ -9,6 +9,7 @@ __all__ = ['MAX_WORKBOOK_BYTES', 'as_table', 'read_cells', 'read_table']
 import io
 import os
 import re
+import unicodedata
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.errors import FlatspeedError, warn
-from .columns import cells_of, why_unread
+from .columns import cells_of, check_spelling, why_unread
 from .delimited import read_delimited
 from .files import MAX_BYTES, check_shape, check_size, decode, naming, read_bytes
 from .grids import HEAD, Row, column_names, from_rows
@@ -51,7 +52,7 @@ def _sheet_rows(sheet: Any) -> list[Row]:
         width = max(width, len(row), 1)
         check_shape(position, width)
         if any(value is not None for value in row):
-            rows.append(["" if value is None else str(value) for value in row])
+            rows.append(["" if value is None else unicodedata.normalize("NFC", str(value)) for value in row])
     return rows
 
 
@@ -66,7 +67,8 @@ def _read_excel(data: bytes, source: object) -> Cells:
     if len(tables) > 1:
         others = ", ".join(map(repr, tables[1:]))
         warn(f"{source}: Read the sheet {tables[0]!r}, and not {others}. To read another, move it to the front.")
-    return standardise(from_rows(sheets[tables[0]] if tables else max(sheets.values(), key=len, default=[]), source))
+    rows = sheets[tables[0]] if tables else max([[], *sheets.values()], key=len)
+    return standardise(from_rows(rows, source))
 
 
 def _read_parquet(data: bytes) -> pd.DataFrame:
@@ -132,6 +134,7 @@ def _typed(values: pd.Series, source: object) -> pd.Series:
         return pd.Series(pc.equal(pc.utf8_lower(column), "true").to_numpy(zero_copy_only=False))
     if words and (numbers >= 4 * words or count(matches(column, f"^{AMBIGUOUS.pattern}$")) == words):
         warn(f"{source}: Column {values.name!r} is read as text: {why_unread(column, unread)}")
+    check_spelling(column.drop_null().unique().to_pylist(), f"{source}: Column {values.name!r}")
     return pd.Series(column.to_numpy(zero_copy_only=False))
 
 

@@ -8,6 +8,7 @@ __all__ = ['Record', 'read_json']
 # %% ../../nbs/tables/records.ipynb #c81755ce
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,7 +79,7 @@ def _records(document: Any, depth: int = 0) -> list[Record]:
         return _records(document["log_history" if "log_history" in document else tables[0]], depth + 1)
     if tables:
         return [{"name": key, **record} for key in tables for record in _records(document[key], depth + 1)]
-    if columns := {key: value for key, value in document.items() if isinstance(value, list) and len(value) > 1}:
+    if columns := {key: value for key, value in document.items() if isinstance(value, list) and value}:
         return _from_columns(columns)
     if not _all(list(document.values()), dict):
         inner = [value for value in document.values() if isinstance(value, dict)]
@@ -122,7 +123,7 @@ def _document(text: str, source: object) -> Any:
         return _parse(text)
     except json.JSONDecodeError as error:
         before = text[: error.pos].strip()
-        if error.msg == "Extra data" and "\n" not in before or not before and "\n{" in text:
+        if (error.msg == "Extra data" and "\n" not in before) or (not before and re.search(r"(?m)^\{.*\}$", text)):
             return _lines(text, source)
         raise FlatspeedError(
             f"It is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
