@@ -26,9 +26,9 @@
   [
     In the first paper's own control group, #link("Recomputed"), and #explains("Recomputed").
     Under augmentation, where it reports no link, #augmentation.unfinished of its #augmentation.runs networks had not fitted their training set; over the others, speed and gap have τ~=~#augmentation.at("finished runs").
-    #if has("flatness-ceiling") [
+    #if fact("flatness-control") [
       In our control group on #fact("flatness-setup").data, #link("Here"), and #explains("Here").
-      Between two seeds of that grid, τ is #fact("flatness-ceiling").text.
+      #if has("flatness-ceiling") [Between the gaps of two seeds of that grid, τ is #fact("flatness-ceiling").text.]
     ] else [We have not trained its control group at this scale.]
   ]
 }
@@ -75,7 +75,7 @@ The program that typesets this paper computes every result and every verdict in 
     A correlation under #margins.tau is negligible, accuracies within #margins.accuracy point are equal, and a change helps if it does so at more than half of the settings.
     Flatness explains a link if the link is there and is negligible at equal sharpness.
   ]
-  The rows are not corrected for their number, so about one interval in twenty will miss.
+  The rows are not corrected for their number, so about one interval in twenty may miss.
 ]
 
 #claims

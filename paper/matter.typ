@@ -28,7 +28,7 @@
     for claim in own { (faint, ..claim-row(claim)) }
   }
   tabular("claims", long: true, table(
-    columns: (1.35fr, 0.85fr, 1.15fr, 1.4fr, auto),
+    columns: (1.45fr, 0.8fr, 1.2fr, 1.3fr, auto),
     align: left,
     inset: 0.4em,
     stroke: none,

@@ -36,11 +36,11 @@
 }))
 
 #let cells(item) = {
-  let prose = true in item.prose
+  let prose = item.shares.sum() > 0
   // The first column under each spanning header stands a little apart.
   let firsts = item.spans.fold((0,), (starts, span) => starts + (starts.last() + span.width,)).slice(1)
   table(
-    columns: item.prose.map(long => if long { 1fr } else { auto }),
+    columns: item.shares.map(share => if share > 0 { share * 1fr } else { auto }),
     align: (x, y) => if item.numeric.at(x) { right } else { left },
     inset: (x, y) => (left: if x in firsts { 1.1em } else { 0.45em }, right: 0.45em, y: if prose { 0.45em } else { 0.33em }),
     stroke: none,
@@ -65,7 +65,7 @@
 
 #let tab(name) = if name in sheet.items {
   let item = sheet.items.at(name)
-  let prose = true in item.prose
+  let prose = item.shares.sum() > 0
   let fitted = if prose { cells(item) } else {
     layout(page => {
       set text(size: 1em * calc.min(1, 0.995 * page.width / measure(cells(item)).width))

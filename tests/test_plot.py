@@ -126,3 +126,14 @@ def test_plotting_needs_no_torch_and_makes_its_own_axes():
         "assert fs.plot.landscape('beale').has_data(); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_shared_legend_never_gives_one_name_to_two_styles():
+    def names(frame):
+        axes = Figure(layout="constrained").subplots(1, 2)
+        plot.curves(frame, ax=axes[0])
+        plot.curves(frame[frame["run"] == "b"], ax=axes[1])
+        return [text.get_text() for text in plot.shared_legend(axes).get_texts()]
+
+    assert names(table()) == ["a", "b", "b"]
+    assert names(table().astype({"run": "category"})) == ["a", "b"]

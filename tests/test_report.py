@@ -63,7 +63,7 @@ def built(tmp_path_factory):
     "Study 1 from two groups and a full-size row, with a run that diverged and one that did not fit its data."
     folder = tmp_path_factory.mktemp("report")
     results = Results(folder / "demo")
-    save(results, "control", made_up(flatness.specs("demo", "control")))
+    save(results, "control", made_up(flatness.specs("demo", "control") + flatness.specs("demo", "seeds")))
     runs = made_up(flatness.specs("demo", "logit_averaging"))
     runs.loc[0, ["status", "sotl", "tse_ema", "pac_bayes_sharpness"]] = ["diverged", np.nan, np.nan, np.nan]
     runs.loc[1, ["status", "train_accuracy", "pac_bayes_sharpness"]] = ["budget", 0.8, np.nan]

@@ -24,8 +24,8 @@ from flatspeed.plot.common import (
     legend,
     logarithmic,
     pick,
-    series,
     style,
+    styled,
 )
 from ..tables.columns import find_column
 
@@ -78,8 +78,8 @@ def curves(
     unit = pick(frame, unit, ("run", "key"))
     by = pick(frame, by, [unit] if unit and not average and frame[unit].nunique() <= _MOST_NAMED else [])
     points = pd.DataFrame({"x": finite(frame, x), "y": finite(frame, y), "unit": frame[unit] if unit else 0})
-    parts, ax, entries = series(frame, by), canvas(ax), []
-    for index, (name, rows) in enumerate(parts):
+    parts, ax, entries = styled(frame, by), canvas(ax), []
+    for index, name, rows in parts:
         own = points.loc[rows.index]
         draw = _median_run if average and len(own.dropna()) else _each_run
         entries.append((name, draw(ax, own, index)))
@@ -112,7 +112,7 @@ def error_against_noise(
     points = pd.DataFrame({"x": finite(curve, std), "y": finite(curve, value), "spread": spread})
     level = None if threshold is None else real("threshold", threshold)
     ax, entries = canvas(ax), []
-    for index, (name, rows) in enumerate(series(curve, by)):
+    for index, name, rows in styled(curve, by):
         x, y, spread = points.loc[rows.index].sort_values("x").to_numpy().T
         ax.fill_between(x, y - spread, y + spread, color=style(index)["color"], alpha=0.2, linewidth=0)
         entries.append((name, ax.plot(x, y, linewidth=1.1, markersize=3, **style(index))[0]))

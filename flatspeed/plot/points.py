@@ -28,6 +28,7 @@ from flatspeed.plot.common import (
     pick,
     series,
     style,
+    styled,
 )
 from ..tables.columns import find_column
 
@@ -58,7 +59,7 @@ def measure_against_gap(
     x, y, ax = finite(runs, measure), finite(runs, target), canvas(ax)
     entries = [
         (name, ax.plot(x[rows.index], y[rows.index], alpha=0.85, **dots(index, 4.5))[0])
-        for index, (name, rows) in enumerate(series(runs, by))
+        for index, name, rows in styled(runs, by)
     ]
     legend(ax, entries, by)
     if log and not (x == 0).any():

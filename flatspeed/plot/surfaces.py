@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 
 from ..core.errors import FlatspeedError
 from ..landscapes import as_landscape
-from .common import GREY, canvas, checked, finish, finite, label, legend, pick, series, style
+from .common import GREY, canvas, checked, finish, finite, label, legend, pick, style, styled
 from ..tables.columns import find_column
 
 # %% ../../nbs/plot/surfaces.ipynb #60cc5acc
@@ -41,7 +41,7 @@ def loss_slice(frame: pd.DataFrame, *, value: str = "loss", by: str | None = Non
     points = pd.DataFrame({"x": finite(frame, "x"), "value": finite(frame, value)})
     if "y" not in frame:
         ax, entries = canvas(ax), []
-        for index, (name, rows) in enumerate(series(frame, by)):
+        for index, name, rows in styled(frame, by):
             line = points.loc[rows.index].sort_values("x")
             entries.append((name, ax.plot(line["x"], line["value"], markersize=3, **style(index))[0]))
         legend(ax, entries, by)
@@ -54,7 +54,7 @@ def loss_slice(frame: pd.DataFrame, *, value: str = "loss", by: str | None = Non
     colours = colormaps["cividis"](np.linspace(0, 1, len(levels) - 1))
     filled = ax.contourf(grid.columns, grid.index, grid.to_numpy(), levels=levels, colors=colours)
     ax.figure.colorbar(filled, ax=ax, label=label(value), format="%.3g")
-    return finish(ax, "Distance along the first direction", "Distance along the second direction")
+    return finish(ax, "First direction", "Second direction")
 
 # %% ../../nbs/plot/surfaces.ipynb #81dcaa50
 def landscape(

@@ -46,6 +46,13 @@ def as_text(frame: pd.DataFrame, formats: Mapping[str, str], intervals: Mapping[
     return pd.DataFrame(columns, dtype=object)
 
 # %% ../../nbs/report/cells.ipynb #fa6ef367
+def _shares(text: pd.DataFrame) -> list[float]:
+    "In a table with sentences, each wordy column's share of the spare width. Zero for a column that must not wrap."
+    lengths = text.map(len)
+    wordy = (lengths.max() > 24) & (lengths.max().max() > 40)
+    return [round(share, 2) for share in (wordy * lengths.mean() ** 0.7).tolist()]
+
+
 def layout(text: pd.DataFrame) -> dict[str, Any]:
     "What `tab` in `paper/sheet.typ` needs to set a table."
     headings = [str(name).rpartition(": ") for name in text.columns]
@@ -57,7 +64,7 @@ def layout(text: pd.DataFrame) -> dict[str, Any]:
         "spans": spans if any(span["title"] for span in spans) else [],
         "headings": [heading for _, _, heading in headings],
         "numeric": [bool(text[name].str.match(rf"[<≤≥>+−{MISSING}]? ?(\d[^a-df-zA-Z]*)?$").all()) for name in text],
-        "prose": [bool(text[name].str.len().max() > 40) for name in text],
+        "shares": _shares(text),
         "rows": [["" if repeat else row[0], *row[1:]] for row, repeat in zip(rows, repeats, strict=True)],
         "starts": [index for index, repeat in enumerate(repeats) if index and not repeat] if any(repeats) else [],
     }

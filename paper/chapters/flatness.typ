@@ -69,7 +69,7 @@ As it depends on the order of the rows, we use the original definition everywher
 
 #if ours [
   #let counts = fact("flatness-counts")
-  Of our #counts.runs networks, #counts.converged reached the target loss, #counts.at("cut off") were cut off at their cap and #counts.diverged diverged (#see("flatness-curves")).
+  Of the #counts.runs networks of our main grid, #counts.converged reached the target loss, #counts.at("cut off") were cut off at their cap and #counts.diverged diverged (#see("flatness-curves")).
   The number that ended above #setup.unfinished training error is #counts.unfinished.
   Runs that were cut off stay in the analysis, as in the paper; a run that diverged has no gap and no measures.
   #for case in fact("flatness-undefined") [
@@ -85,7 +85,7 @@ As it depends on the order of the rows, we use the original definition everywher
 
 #if has("flatness-ceiling") [
   #let ceiling = fact("flatness-ceiling")
-  *How much is there to predict?* We trained the control grid with #setup.seeds seeds.
+  *How much is there to predict?* We trained the control grid with #ceiling.seeds seeds.
   Between the gaps of two seeds, $tau$ is #ceiling.text, on average over the pairs of seeds.
   #if ceiling.note != "" [(Note: #ceiling.note.)]
   We call this the _ceiling_: it is how well the gap predicts itself, and so the score that a measure should be held against.
@@ -95,7 +95,9 @@ As it depends on the order of the rows, we use the original definition everywher
   ] else [
     *Its interval does not lie above zero.* At this scale the order of the gaps may be chance, so a weak correlation below says little about the measure.
   ]
-]
+] else if ours {
+  not-run[further seeds of the control grid, whose agreement would show how far the gaps can be predicted at all]
+}
 
 == Which measures predict the gap?
 
@@ -107,9 +109,8 @@ We call a link _established_ when its interval excludes zero; unless we say othe
   #shows("both", source, [faster runs are flatter], [faster runs are sharper], [no link between speed and flatness is established]).
 ]
 In the printed control group (#see("flatness-gap")), #control("Recomputed")
-#if has("flatness-ceiling") [
-  In ours, #control("Here") The ceiling for the first two is #fact("flatness-ceiling").text.
-]
+#if fact("flatness-control") [In ours, #control("Here")]
+#if has("flatness-ceiling") [The ceiling for the first two is #fact("flatness-ceiling").text.]
 
 #let predicts(source) = {
   let groups = fact("flatness-predicts").at(source)
@@ -142,9 +143,10 @@ Every group repeats the control's grid, so each run has a partner with the same 
 If flatness drives generalisation, a change that shrinks the gap should also flatten the minimum, and the first and the last of the table's three counts should be high together.
 #let helped(source) = {
   let groups = fact("flatness-helped").at(source)
-  if groups.values().all(names => names == "") [no group is shown to have a smaller gap at most settings] else [
-    a smaller gap at most settings comes with a flatter minimum at most settings for #or-none(groups.flatter), and without one being shown for #or-none(groups.at("not flatter"))]
+  if groups.values().all(names => names == "") [the smaller gap holds for no group] else [
+    both hold for #or-none(groups.flatter), and the smaller gap alone for #or-none(groups.at("not flatter"))]
 }
+Say that an effect holds if the exact interval of its share of the settings lies above one half.
 In the printed rows, #helped("Recomputed").
 #if "Here" in fact("flatness-helped") [In our runs, #helped("Here").]
 
@@ -222,7 +224,7 @@ The printed rows of logit averaging call for care: they imply training errors of
 
 == Limits of this study
 
-- Each setting has one seed, except for the ceiling, which we measured in the control group only.
+- Every correlation rests on one seed for each setting.#if has("flatness-ceiling") [ The ceiling was measured in the control group only, and may differ in the others.]
 - The intervals treat a grid's networks as a sample. They are a fixed set that shares hyperparameters and one test set, so an interval does not cover other grids or other data.
 - A partial correlation holds fixed only what was measured. Noise or rounding in the sharpness leaves some flatness uncontrolled, which favours a remaining link. Nor is a lost link proof of a cause: one hyperparameter can move speed, flatness and gap together.
 - Both flatness measures change when a network's layers are rescaled, although its function does not @dinh2017. Comparisons between architectures deserve the least trust.

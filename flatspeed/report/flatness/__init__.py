@@ -6,6 +6,8 @@
 __all__ = ['write']
 
 # %% ../../../nbs/report/flatness/init.ipynb #fc11d8cd
+import pandas as pd
+
 from ...printed.catalogue import published
 from flatspeed.report.flatness import (
     choices,
@@ -34,18 +36,24 @@ def _errata(sheet: Sheet) -> None:
     sheet.table("flatness-errata", errata, caption=caption, source=other("our reading of the paper"))
 
 
+def _ceiling(sheet: Sheet, control: pd.DataFrame) -> Estimate:
+    "How well two seeds of the control grid agree. With one seed the text says that it was not run."
+    ceiling, seeds = seed_agreement(control, given=GRID), control["seed"].nunique()
+    if seeds > 1:
+        text, verdict = interval(*ceiling[:3]).replace(MISSING, "undefined"), above(ceiling.low, ceiling.high)
+        sheet.fact("flatness-ceiling", {"text": text, "verdict": verdict, "note": ceiling.note, "seeds": seeds})
+    return ceiling
+
+
 def write(results: Results, scale: str, sheet: Sheet) -> None:
     "Put study 1 on the sheet."
-    saved, bodies, ceiling = saved_runs(results, scale), [printed_rows()], Estimate()
+    saved, bodies = saved_runs(results, scale), [printed_rows()]
     if len(saved):
         bodies.append(our_runs(saved, scale))
     done = [group for body in bodies[1:] for group, _ in body.groups()]
     sheet.fact("flatness-missing", listed(name for group, name in GROUPS.items() if group not in done))
-    if "control" in done:
-        ceiling = seed_agreement(saved[saved["group"] == "control"], given=GRID)
-        verdict = above(ceiling.low, ceiling.high)
-        text = interval(*ceiling[:3]).replace(MISSING, "undefined")
-        sheet.fact("flatness-ceiling", {"text": text, "verdict": verdict, "note": ceiling.note})
+    sheet.fact("flatness-control", "control" in done)
+    ceiling = _ceiling(sheet, saved[saved["group"] == "control"]) if "control" in done else Estimate()
     choices.write(sheet, scale)
     _errata(sheet)
     claims.write(sheet, bodies, study.specs(scale, "control")[0].data.replace("cifar10", "CIFAR-10"))

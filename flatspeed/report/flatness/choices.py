@@ -35,7 +35,8 @@ def _networks(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
         (
             "Depth and width",
             f"Depth counts blocks, each of {unit['control']} × width channels: a 3×3 convolution of stride 2, then a "
-            "residual branch of two 1×1 convolutions. Average pooling and a linear layer follow.",
+            "residual branch of two 1×1 convolutions. Average pooling and a linear layer follow. "
+            "Layers start from He initialisation.",
             "The grid and the stopping rule resemble those of Dziugaite et al. (2020).",
         ),
         (
@@ -88,6 +89,12 @@ def _measures() -> list[tuple[str, str, str]]:
             "No decay is given. This one fits the size of the printed values.",
         ),
         (
+            "Noise on the weights",
+            "Every trainable weight gets it, and BatchNorm keeps its statistics. The error is taken on the original "
+            "training images, but under logit averaging on averaged views.",
+            "The paper does not say. These are the images on which we take the gap.",
+        ),
+        (
             "PAC-Bayes sharpness",
             f"The threshold of {THRESHOLD:g} applies to the error itself. We also record it for the rise in error.",
             "As in the paper's Equation 6, which is undefined for a network whose own error is higher.",
@@ -104,10 +111,9 @@ def write(sheet: Sheet, scale: str) -> None:
     "The set-up as facts, and study 1's assumptions."
     specs = {group: study.specs(scale, group) for group in GROUPS}
     control = specs["control"]
-    setup = {field: values(control, field) for field in (*GRID, "stop_loss", "epochs", "test_size")}
-    sizes = {"runs": sum(spec.seed == 0 for spec in control), "seeds": len({spec.seed for spec in control})}
+    setup = {field: values(control, field) for field in (*GRID, "stop_loss", "epochs")}
     constants = {"threshold": f"{THRESHOLD:g}", "decay": f"{DECAY:g}", "last": LAST, "unfinished": f"{UNFINISHED:.0%}"}
     names = {"data": data_name(control[0]), "views": values(specs["logit_averaging"], "views")}
-    sheet.fact("flatness-setup", setup | sizes | constants | names)
+    sheet.fact("flatness-setup", setup | constants | names | {"runs": len(control)})
     for row in (*_networks(specs), *_training(specs), *_measures()):
         sheet.assumption(1, *row)

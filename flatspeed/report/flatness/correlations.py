@@ -76,6 +76,7 @@ def _tau_figure(sheet: Sheet, bodies: Sequence[Evidence], computed: dict[str, pd
     known = pd.notna(ceiling.value)
     caption = "Kendall's τ between each measure and the gap, with 95% intervals."
     caption += " The dashed line is the agreement between two seeds of our control group." if known else ""
+    caption += " n/a: not run, or undefined." if any(table["tau"].isna().any() for table in computed.values()) else ""
     sources = [body.source for body in bodies]
     with sheet.figure(
         "flatness-tau-plot", caption=caption, source=sources, columns=len(bodies), height=3.5, sharey=True

@@ -100,8 +100,10 @@ def saved_runs(results: Results, scale: str) -> pd.DataFrame:
         return pd.DataFrame()
     runs = results.read("flatness").loc[lambda frame: frame["group"].isin(groups)].copy()
     for group in groups:
-        remedy = f"Run `make paper SCALE={scale} GROUP={group}`."
-        require_runs(runs[runs["group"] == group], study.specs(scale, group), remedy)
+        own, specs = runs[runs["group"] == group], study.specs(scale, group)
+        if group == "control" and own["seed"].any():  # Its further seeds are saved with it, once they have been run.
+            specs += study.specs(scale, "seeds")
+        require_runs(own, specs, f"Run `make paper SCALE={scale} GROUP={group}`.")
     scores = [*MEASURES, "relative_sharpness", "loss_sensitivity", "gen_gap", "gen_gap_single_view"]
     scores += ["train_accuracy", "test_accuracy", "test_error"]
     runs[scores] = runs.reindex(columns=scores).mask(runs["status"] == "diverged", axis=0)

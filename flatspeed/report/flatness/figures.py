@@ -17,6 +17,7 @@ from ... import plot
 from ...plot.common import LABELS
 from .evidence import GRID, GROUPS, MEASURES, Evidence
 from ..sheet import Sheet
+from ...studies.flatness import SIZES
 
 # %% ../../../nbs/report/flatness/figures.ipynb #d6a78e64
 def _outer_labels(axes: Sequence[Axes], columns: int) -> None:
@@ -44,7 +45,7 @@ def curves(sheet: Sheet, ours: Evidence, history: pd.DataFrame) -> None:
         source=ours.source,
         rows=math.ceil(len(groups) / 3),
         columns=columns,
-        height=1.9,
+        height=1.9 if len(groups) > 3 else 2.4,
     ) as axes:
         for ax, (name, rows) in zip(axes, groups.items(), strict=False):
             plot.curves(rows, by="lr", ax=ax).set_title(name)
@@ -75,7 +76,7 @@ def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) 
         source=ours.source,
         rows=math.ceil(len(groups) / 3),
         columns=columns,
-        height=1.8,
+        height=1.8 if len(groups) > 3 else 2.2,
         sharey=True,
     ) as axes:
         for ax, (name, rows) in zip(axes, groups.items(), strict=False):
@@ -88,8 +89,12 @@ def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) 
         plot.shared_legend(axes, columns=3)
 
 # %% ../../../nbs/report/flatness/figures.ipynb #cb9dd980
+_DEPTHS = sorted({depth for size in SIZES.values() for depth in size.grid["depth"]})
+
+
 def _strip(axes: Sequence[Axes], runs: pd.DataFrame, heading: str) -> None:
-    "The five measures of one group, from left to right."
+    "The five measures of one group, from left to right. A depth has the same marker in every strip."
+    runs = runs.assign(depth=pd.Categorical(runs["depth"], categories=_DEPTHS))
     for ax, measure in zip(axes, MEASURES, strict=True):
         wide = runs[measure].max() > 20 * runs[measure].min() > 0
         plot.measure_against_gap(runs, measure, by="depth", log=wide, ax=ax).set(ylabel="", xlabel=LABELS[measure])
