@@ -68,17 +68,17 @@ class Settings:
 
 # %% ../nbs/exploring.ipynb #d8dcce87
 class _Descent(Resumable):
-    "Gradient descent on one tensor."
+    "Gradient descent on one tensor, whose gradient is always written to the same memory."
 
-    def __init__(self, points: Tensor, lr: float) -> None:
+    def __init__(self, points: Tensor, gradient: Tensor, lr: float) -> None:
         super().__init__([points], {"lr": lr})
-        self._points, self._lr = points, lr
+        self._points, self._gradient, self._lr = points.detach().numpy(), gradient.numpy(), lr
         self.__dict__["step"] = self._advance
 
     def _advance(self, closure: Closure | None = None) -> None:
         if closure is not None:
             closure()
-        self._points.sub_(self._points.grad, alpha=self._lr)  # type: ignore[arg-type]
+        self._points -= self._lr * self._gradient
 
 
 def _wrap(base: Optimizer, name: str, settings: Settings, objective: Closure, members: int, seed: int) -> Any:
@@ -118,9 +118,10 @@ def _travel(land: Landscape, name: str, starts: Array, settings: Settings, seed:
         nonlocal calls
         calls += 1
         slopes[:] = land.gradient(points)
-        weights.grad = gradient
+        if weights.grad is None:
+            weights.grad = gradient
 
-    base = _Descent(weights, settings.lr)
+    base = _Descent(weights, gradient, settings.lr)
     optimizer = _wrap(base, name, settings, lambda: land.value(*points.T), len(starts), seed)
     for _ in range((settings.grad_evals - settings.settle) // (2 if name == "sam" else 1)):
         optimizer._advance(closure)

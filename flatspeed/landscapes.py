@@ -72,7 +72,7 @@ def _beale_gradient(points: Array) -> Array:
     square = y * y
     u, v, w = y - 1, square - 1, square * y - 1
     a, b, c = 1.5 + x * u, 2.25 + x * v, 2.625 + x * w
-    return 2 * np.array([a * u + b * v + c * w, x * (a + 2 * b * y + 3 * c * square)]).T
+    return np.array([2 * (a * u + b * v + c * w), x * (2 * a + 4 * b * y + 6 * c * square)]).T
 
 
 def _rosenbrock_gradient(points: Array) -> Array:
@@ -82,7 +82,13 @@ def _rosenbrock_gradient(points: Array) -> Array:
 
 
 def _rastrigin_gradient(points: Array) -> Array:
-    return 2 * points + 20 * np.pi * np.sin(2 * np.pi * points)
+    import torch  # Its sine is vectorised, and twice as fast as NumPy's. Drawing a landscape does not wait for it.
+
+    slopes = 2 * np.pi * points
+    torch.from_numpy(slopes).sin_()
+    slopes *= 20 * np.pi
+    slopes += points + points
+    return slopes
 
 # %% ../nbs/landscapes.ipynb #5c856131
 def _square(half: float) -> Domain:
@@ -187,7 +193,8 @@ def _own(function: Callable[..., Any], domain: Domain) -> Landscape:
     name = getattr(function, "__name__", type(function).__name__)
     candidates = [_from_torch(call) for call in _callings(function, torch.stack, torch.vmap)]
     candidates += [_from_numpy(call) for call in _callings(function, np.stack, _each_point)]
-    probe, failures = np.random.default_rng(0).uniform(*np.transpose(domain), (5, 2)), []
+    low, high = np.transpose(domain)
+    probe, failures = np.random.default_rng(0).uniform(low, high, (5, 2)), []
     for value, gradient in candidates:
         try:
             with np.errstate(all="ignore"):
@@ -215,7 +222,7 @@ def _each_point(call: Value) -> Value:
 def as_points(name: str, points: ArrayLike) -> Array:
     "`points` as a new array of finite (x, y) rows."
     try:
-        array = np.asarray(points, dtype=float).copy()
+        array = np.array(np.asarray(points), dtype=float, order="C")
     except (TypeError, ValueError):
         array = np.empty(0)
     if array.ndim != 2 or array.shape[1] != 2 or not len(array) or not np.isfinite(array).all():

@@ -61,7 +61,8 @@ class Noise:
         return torch.randn(self.rows, size, generator=generator, device=device, dtype=torch.float32)
 
     def _shaped(self, flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-        parts = flat.split_with_sizes([each.numel() // self.rows for each in like], dim=1)
+        sizes = [each.numel() // self.rows for each in like]
+        parts = flat.split_with_sizes(sizes, dim=1) if len(like) > 1 else (flat,)
         return [part.reshape(each.shape).to(each.device) for part, each in zip(parts, like, strict=True)]
 
     def normal(self, step: int, like: Sequence[Tensor]) -> list[Tensor]:
@@ -78,7 +79,7 @@ class Noise:
         scale = (flat * flat).sum(dim=1, keepdim=True).rsqrt_()
         if rows is not None and not rows.all():
             scale *= per_member(torch.from_numpy(rows), scale)
-        torch._foreach_add_(list(tensors), self._shaped(flat.mul_(scale)[:, :size], tensors), alpha=radius)
+        torch._foreach_add_(list(tensors), self._shaped(flat[:, :size] * scale, tensors), alpha=radius)
 
     def uniform(self, step: int) -> NDArray[np.float64]:
         "One number in [0, 1) per member."

@@ -39,7 +39,7 @@ def _setting(sheet: Sheet) -> None:
         (
             "Functions: budget",
             f"Rate {given.lr:g}, {budget} gradient evaluations; an end-point within 0.25 of a minimum counts as at it",
-            "Fitted to gradient descent's row of Table 5, and then used for every optimizer",
+            "Fitted to gradient descent's row of the supplement's Table 5, and then used for every optimizer",
         ),
         (
             "Functions: noise",
@@ -49,7 +49,7 @@ def _setting(sheet: Sheet) -> None:
         ),
         (
             "Functions: hops",
-            f"At most {given.local_steps} steps, fewer if the gradient's norm, read every {given.check_every} steps, is "
+            f"At most {given.local_steps} steps, fewer if the gradient's norm (read every {given.check_every}) is "
             f"under {given.tolerance:g}; temperature {given.temperature:g}; the end-point is the best point seen",
             "Not tuned",
         ),
@@ -127,13 +127,16 @@ def _distributions(study: Study, sheet: Sheet) -> None:
 
 
 def _end_points(study: Study, sheet: Sheet) -> None:
-    caption = f"End-points of the first {SHOWN} trajectories. Many of them lie on top of one another."
+    caption = f"End-points of the first {SHOWN} trajectories. Numbers count those at each minimum."
     shown = [(name, optimizer) for name in list(LANDSCAPES)[:3] for optimizer in ("gd", "nig", "sam", "nig-bh")]
     with sheet.figure(
         "functions-ends", caption=caption, source=study.source, covers=["2:F10"], rows=3, columns=4, height=1.6
     ) as axes:
         for ax, (name, optimizer) in zip(axes, shown, strict=True):
             plot.landscape(name, ends=study.ends[study.ends["trial"] == f"{name} {optimizer}"], ax=ax)
+            counts = study.outcomes[f"{name} {optimizer}"].head(SHOWN).value_counts()
+            for label, point in LANDSCAPES[name].minima.items():
+                ax.annotate(str(counts.get(label, 0)), point, (4, 3), textcoords="offset points", size=6.5)
             ax.set(
                 title=title(optimizer) if name == shown[0][0] else "", ylabel=title(name) if optimizer == "gd" else ""
             )
@@ -157,21 +160,21 @@ def _table_five(study: Study, sheet: Sheet) -> None:
         labels, kinds = study.outcomes[f"{landscape} {optimizer}"], printed.dropna().index
         hits = {kind: labels.str.startswith(kind) for kind in ("GM", "LM")}
         hits["Else"] = ~(hits["GM"] | hits["LM"])
-        row = {"Function": title(landscape), "Optimizer": title(optimizer)}
+        row: dict[str, object] = {"Function": title(landscape), "Optimizer": title(optimizer)}
         row |= {f"Printed: {kind}": printed[kind] for kind in hits}
         for kind, hit in hits.items():
-            row |= cells(f"Measured: {kind}", share(hit) if kind in kinds else (np.nan, np.nan, np.nan))  # type: ignore[arg-type]
+            row |= cells(f"Measured: {kind}", share(hit) if kind in kinds else (np.nan, np.nan, np.nan))
         agree = all(alike(printed[kind], 100 * hits[kind].mean()) for kind in kinds.drop("Else"))
         rows.append(row | {"Alike": "yes" if agree else "no"})
     table = pd.DataFrame(rows)
     sheet.table(
         "functions-table-five",
         table,
-        caption="The supplement's Table 5 beside ours, in percent, with 95% intervals. GM is the global minimum, LM the "
-        "four nearest local ones together. Rows are alike if Fisher's exact test at 5% separates neither GM nor LM.",
+        caption="The supplement's Table 5 beside ours, in percent, with 95% intervals. GM is the global minimum and "
+        "LM the four nearest local ones together. Rows are alike if Fisher's exact test at 5% separates neither.",
         source=[PRINTED, study.source],
         covers=["2:T5"],
-        formats={name: ".1f" for name in table.columns[2:-1]},
+        formats=dict.fromkeys(table.columns[2:-1], ".1f"),
         intervals=brackets(table),
     )
     agree, descent = table["Alike"] == "yes", table["Optimizer"] == "GD"
@@ -198,8 +201,8 @@ def _gain(study: Study, sheet: Sheet, name: str, family: tuple[str, ...]) -> str
     sheet.claim(
         2,
         f"{name} the global minimum more often than gradient descent",
-        printed=f"Table 5, mean gain in points: {'; '.join(theirs)}",
-        measured="; ".join(ours),
+        printed=f"Its Table 5, mean gain in points: {'; '.join(theirs)}",
+        measured=f"At our untuned settings: {'; '.join(ours)}",
         verdict=agreed(verdicts),
         see="functions-table-five",
     )
@@ -217,7 +220,7 @@ def _claims(study: Study, sheet: Sheet) -> None:
     sheet.claim(
         2,
         "On Rastrigin's function, every optimizer misses the global minimum from most starts",
-        printed=f"Table 5: at most {most} reach it",
+        printed=f"Its Table 5: the best share is {most}",
         measured=f"{title(best)} reaches it from {interval(found, low, high, '.1f')}%",
         verdict=below(low, high, 50),
         see="functions-table-five",
@@ -233,7 +236,7 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
     "Write the chapter's tables, figures, facts and claims."
     _setting(sheet)
     if STUDY not in results.groups(STUDY):
-        sheet.claim(2, "The optimizers' stationary distributions on the test functions", printed="Table 5")
+        sheet.claim(2, "The optimizers' stationary distributions on the test functions", printed="Its Table 5")
         return
     study = load(results, scale)
     for section in (_distributions, _end_points, _table_five, _claims, flat_minima, printed_comparison):

@@ -49,8 +49,9 @@ def _draw_shares(ax: Axes, study: Study, landscape: str, trials: dict[str, str])
     for index, (name, trial) in enumerate(trials.items()):
         middle, low, high = np.array([share(study.outcomes[trial] == label) for label in listed.index]).T
         beside = listed["curvature"] + 0.012 * width * (index - 1.5)
-        errors = np.clip([middle - low, high - middle], 0, None)
-        ax.errorbar(beside, middle, errors, label=name, elinewidth=0.7, **style(index) | {"linestyle": "none"})
+        look = style(index)
+        ax.vlines(beside, low, high, color=look["color"], linewidth=0.7)
+        ax.plot(beside, middle, look["marker"], color=look["color"], label=name)
     ax.set(xlabel="Top eigenvalue of the Hessian", ylim=(0, None))
     ax.legend()
 
@@ -58,7 +59,7 @@ def _draw_shares(ax: Axes, study: Study, landscape: str, trials: dict[str, str])
 def _curvature_figure(study: Study, sheet: Sheet) -> None:
     caption = (
         "Each minimum's share of the end-points against its curvature, with 95% intervals. Markers are shifted "
-        "sideways a little. The camels' minima come in mirrored pairs and differ in depth; Himmelblau's are equally deep."
+        "sideways a little. The camels' minima come in mirrored pairs and differ in depth; Himmelblau's do not."
     )
     strongest = study.part("strength").groupby("optimizer", sort=False)["trial"].last()
     with sheet.figure(
@@ -93,13 +94,13 @@ def flat_minima(study: Study, sheet: Sheet) -> None:
     verdicts, answers, largest = [], [], []
     for name, rows in table.groupby("Optimizer", sort=False):
         verdicts.append(preference(rows["Flatter?"].tolist()))
-        answers.append(f"{name} {phrases.get(verdicts[-1], 'shows no consistent preference')}")
+        answers.append(f"{name} {phrases.get(verdicts[-1], 'shows no clear preference')}")
         last = rows.filter(like="Change in curvature").iloc[-1]
         largest.append(f"{name} {interval(last.iloc[0], last.iloc[1], last.iloc[2], '.1f')}")
     sheet.fact(
         "functions-flat",
         {
-            "answer": f"{', '.join(answers[:-1])} and {answers[-1]}",
+            "answer": "; ".join(answers),
             "largest": "; ".join(largest),
             "range": f"{curvature.min():.0f} to {curvature.max():.0f}",
             "mean": number(study.outcomes["himmelblau gd"].map(curvature).mean(), ".0f"),
@@ -133,10 +134,10 @@ def printed_comparison(study: Study, sheet: Sheet) -> None:
     sheet.table(
         "functions-as-printed",
         table,
-        caption="Metropolis basin hopping on Rastrigin's function under the two comparisons. Hops and rejections are "
-        "summed over all starts, and every hop is charged to the budget.",
+        caption="Metropolis basin hopping on Rastrigin's function under the two comparisons, with hops long enough to "
+        "reach the next basin. Hops and rejections are summed over all starts; every hop is charged to the budget.",
         source=study.source,
-        formats={"Temperature": "g", "Hops": ",", "Rejected": ",", "Global minimum (%)": ".1f"},
+        formats={"Temperature": "g", "Hops": ",.0f", "Rejected": ",.0f", "Global minimum (%)": ".1f"},
         intervals=brackets(table),
     )
     facts = {}

@@ -67,10 +67,9 @@ def trials() -> list[Trial]:
         for value in values
     ]
     printed = [
-        Trial("printed", "rastrigin", optimizer, {"against": against, "temperature": temperature})
-        for optimizer, against, temperature in product(
-            ("nig-mpbh", "nim-mpbh"), ("perturbed", "incumbent"), (0.01, 1.0)
-        )
+        Trial("printed", "rastrigin", optimizer, {"radius": radius, "against": against, "temperature": temperature})
+        for optimizer, radius in (("nig-mpbh", 1000.0), ("nim-mpbh", 1.0))  # Both reach the next basin, also uphill.
+        for against, temperature in product(("perturbed", "incumbent"), (0.01, 1.0))
     ]
     return main + strength + printed
 

@@ -76,9 +76,10 @@ best point that it saw, and the others their last. The supplement calls every en
   plain descent, and compared the minimum reached with the one that GD reaches from the same start
   (#see("functions-flatter")).
 
-  Over the strengths at which it has a detectable effect, *#flat.answer*. At the greatest strengths the mean curvature,
-  which is #flat.mean for GD, changes by: #flat.largest. The column "Moved" shows what that costs to see: a disturbance
-  that takes no trajectory to another basin can have no preference at all.
+  We credit an optimizer with a preference if some strength shows one and none shows the opposite. By that rule,
+  *#flat.answer*. At the greatest strengths the mean curvature,
+  which is #flat.mean for GD, changes by: #flat.largest. Read these beside the column "Moved": a disturbance
+  that takes few trajectories to another basin has little room to show a preference.
 
   #fig("functions-curvature")
   #tab("functions-flatter")
@@ -102,7 +103,7 @@ best point that it saw, and the others their last. The supplement calls every en
   == Limits
 
   The intervals cover the randomness of the starts and of the noise, and not our choice of settings, which matters far
-  more: a disagreement with Table 5 shows that the supplement does not determine its numbers, not that they are wrong. The
+  more: a disagreement with the printed table shows that the supplement does not determine its numbers, not that they are wrong. The
   answer on flatness rests on four minima of one function, whose basins differ in size and position as well as in
   curvature. Two dimensions say little about a network's millions.
 ]

@@ -67,8 +67,8 @@ def landscapes():
         lambda: fs.explore("rastrigin", "nim-mbh", starts=starts, radius=1.0),
         agree,
         target=100,
-        note=f"500 monotonic trajectories on Rastrigin, {settings.grad_evals:,} gradient evaluations each. SciPy has the "
-        "same local search, with the gradient written out in NumPy; it is timed on 25 starts and scaled by 20.",
+        note=f"500 monotonic trajectories on Rastrigin, {settings.grad_evals:,} gradient evaluations each. "
+        "SciPy has the same local search, its gradient written out in NumPy; it is timed on 25 starts, times 20.",
         baseline_scale=20,
     )
 
