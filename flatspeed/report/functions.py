@@ -51,7 +51,7 @@ def _setting(sheet: Sheet) -> None:
             "Functions: hops",
             f"At most {given.local_steps} steps, fewer if the gradient's norm (read every {given.check_every}) is "
             f"under {given.tolerance:g}; temperature {given.temperature:g}; the end-point is the best point seen",
-            "Not tuned",
+            "Not tuned to any result. The norm is read sparingly, for speed",
         ),
         (
             "Algorithms 10 and 11",
