@@ -86,7 +86,8 @@ def test_a_small_study_runs_once_and_reaches_the_paper(tmp_path, monkeypatch):
     results, store = Results(tmp_path / "demo"), tmp_path / "store"
     with ThreadPoolExecutor(1) as executor:
         runs = study.run("demo", "digits", store=store, results=results, executor=executor)
-    assert len(runs) == study.plan("demo", "digits")[0] and set(runs["grad_evals"]) == {8}
+    assert len(runs) == study.plan("demo", "digits")[0]
+    assert runs["grad_evals"].tolist() == [16 if setting == "equal steps" else 8 for setting in runs["setting"]]
     assert runs.loc[runs["setting"] != "tuning", ["sotl", "loss_sensitivity"]].notna().all().all()
     for name, own in runs.groupby("optimizer"):
         trials = own[own["setting"] == "tuning"].set_index("lr")["validation_accuracy"]
@@ -114,7 +115,8 @@ def save_invented(results, scale, group):
     "Results in which SAM alone is flatter, slower and better, and one run of NiM diverges."
     task, rng, runs, epochs = study.task_of(scale, group), np.random.default_rng(0), [], []
     tuned = study.tuned_specs(task, dict.fromkeys(study.OPTIMIZERS, 1))
-    for setting, spec in [*(("base", spec) for spec in study.base_specs(task)), *(("tuned", spec) for spec in tuned)]:
+    specs = {"base": study.base_specs(task), "equal steps": study.equal_steps_specs(task), "tuned": tuned}
+    for setting, spec in [(setting, spec) for setting in specs for spec in specs[setting]]:
         key, sam, epoch = f"{group}-{len(runs)}", spec.optimizer == "sam", np.arange(1, spec.epochs + 1)
         wobble = 0.0005 * (-1) ** (spec.seed + study.OPTIMIZERS.index(spec.optimizer))  # Zero in the mean.
         score = 0.6 + 0.05 * sam + 0.005 * spec.seed + wobble
@@ -123,7 +125,7 @@ def save_invented(results, scale, group):
         curve |= {"test_f1": test, "validation_f1": validation, "test_error": 1 - test}
         epochs.append(pd.DataFrame(curve | {"validation_error": 1 - validation}))
         found = {"relative_sharpness": 900 / (1 + sam), "sotl": 5 + sam, "gen_gap": 0.1, "train_loss": 0.1}
-        found |= {"loss_sensitivity": 0.2, "weight_norm": 30}
+        found |= {"loss_sensitivity": 0.2, "weight_norm": 30, "relative_sharpness_se": 20}
         found = {name: value * (1 + wobble) for name, value in found.items()} | {f"test_{task.metric}": score}
         diverged = (spec.optimizer, spec.seed, setting) == ("nim", 0, "tuned")
         row = {"key": key, "setting": setting, "status": "diverged" if diverged else "budget", "chance": 0.1}
@@ -141,7 +143,7 @@ def test_the_chapters_find_what_was_planted_and_name_what_is_missing(tmp_path):
     assert facts["optimizers-missing"] == "CIFAR-10 and TweetEval" and facts["optimizers-diverged"] == 2
     assert facts["optimizers-scores-counts"]["tuned"] == {"better": 2, "equivalent": 12}
     established = {word: count for word, count in facts["intervention-tally"]["all"].items() if count}
-    assert established == {"flatter": 3, "slower": 3, "better score": 3}
+    assert established == {"flatter": 5, "slower": 5, "better score": 5}
     assert [claim["verdict"] for claim in sheet["claims"]] == ["supported", "contradicted", "supported"]
     assert "cifar100-subset.npz" in sheet["items"]["optimizers-scores"]["source"]
 

@@ -15,8 +15,17 @@ from matplotlib.axes import Axes
 
 import flatspeed as fs
 from .. import plot
-from .optimizers_blocks import OPTIMIZER_NAMES, PLAIN, Block, listed, read_blocks, source_of
+from flatspeed.report.optimizers_blocks import (
+    EQUAL_STEPS,
+    OPTIMIZER_NAMES,
+    PLAIN,
+    Block,
+    listed,
+    read_blocks,
+    source_of,
+)
 from .sheet import Sheet
+from .verdicts import interval, number
 from ..studies.results import Results
 
 # %% ../../nbs/report/intervention.ipynb #85c79177
@@ -41,15 +50,22 @@ _CHECKS = {
 }
 
 
+_ARMS = [*OPTIMIZER_NAMES.values(), EQUAL_STEPS]
+
+
+def _arms(block: Block) -> pd.DataFrame:
+    "A block's runs, with SAM's longer ones as one more optimizer."
+    runs = pd.concat([block.runs, block.equal_steps], ignore_index=True)
+    return runs.assign(optimizer=pd.Categorical(runs["optimizer"].astype(str), _ARMS).remove_unused_categories())
+
+
 def effects(block: Block) -> pd.DataFrame:
     "A row for each outcome and optimizer: `effect` against the plain one, `low`, `high`, and `finding` ('' if none)."
-    found = []
+    found, runs = [], _arms(block)
     for column, outcome in (OUTCOMES | _CHECKS).items():
-        values = block.runs[column].where(block.runs["status"] != "diverged").astype(float)
-        runs = block.runs[["optimizer", "seed"]].assign(
-            value=np.log(values.where(values > 0)) if outcome.ratio else values
-        )
-        pairs = fs.compare(runs, metric="value", baseline=PLAIN)
+        values = runs[column].where(runs["status"] != "diverged").astype(float)
+        rows = runs[["optimizer", "seed"]].assign(value=np.log(values.where(values > 0)) if outcome.ratio else values)
+        pairs = fs.compare(rows, metric="value", baseline=PLAIN)
         sizes = pairs[["difference", "low", "high"]].rename(columns={"difference": "effect"})
         finding = pairs["verdict"].map({"a higher": outcome.higher, "b higher": outcome.lower}).fillna("")
         labels = {"outcome": column, "optimizer": pairs["a"].astype(str), "finding": finding}
@@ -61,15 +77,14 @@ def tally(found: pd.DataFrame) -> dict[str, object]:
     "How many interventions there were, how many flattened the network, which those were, and what else they did."
     cases = found.pivot(index=["block", "optimizer"], columns="outcome", values="finding")
     sharpness = found[found["outcome"] == "relative_sharpness"]
-    flatter = cases[cases["relative_sharpness"] == "flatter"]
+    subsets = {"all": cases} | {word: cases[cases["relative_sharpness"] == word] for word in ("flatter", "sharper")}
     words = [word for outcome in (OUTCOMES | _CHECKS).values() for word in (outcome.higher, outcome.lower)]
     blocks = sharpness[sharpness["finding"] == "flatter"].groupby("block", sort=False)["optimizer"]
     return {
         "cases": len(cases),
         "unmeasured": int(sharpness["low"].isna().sum()),
-        "which": "; ".join(f"{listed(optimizers)} on {block}" for block, optimizers in blocks),
-        "all": {word: int((cases == word).sum().sum()) for word in words},
-        "flatter": {word: int((flatter == word).sum().sum()) for word in words},
+        "which": "; ".join(f"on {block}: {listed(optimizers)}" for block, optimizers in blocks),
+        **{name: {word: int((rows == word).sum().sum()) for word in words} for name, rows in subsets.items()},
     }
 
 # %% ../../nbs/report/intervention.ipynb #e255707d
@@ -79,7 +94,7 @@ def _heading(outcome: Outcome) -> str:
 
 def _write_effects(sheet: Sheet, found: pd.DataFrame, blocks: Sequence[Block], scale: str) -> None:
     cases = found.set_index(["block", "optimizer"]).rename_axis(["Task", "Optimizer"])
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for name, outcome in OUTCOMES.items():
         own = cases[cases["outcome"] == name]
         columns |= {_heading(outcome): own["effect"], f"{name}_low": own["low"], f"{name}_high": own["high"]}
@@ -103,9 +118,10 @@ def _draw(ax: Axes, found: pd.DataFrame, name: str) -> None:
     ax.axhline(int(outcome.ratio), color="grey", linewidth=0.6)
     pairs = zip(*(found[found["outcome"] == each].itertuples() for each in ("relative_sharpness", name)), strict=True)
     for x, y in pairs:
-        style = plot.style(list(OPTIMIZER_NAMES.values()).index(x.optimizer)) | {"linestyle": "none", "elinewidth": 0.6}
+        style = plot.style(_ARMS.index(x.optimizer))
         across, up = ([[each.effect - each.low], [each.high - each.effect]] for each in (x, y))
-        ax.errorbar(x.effect, y.effect, up, across, label=x.optimizer, **style)
+        ax.errorbar(x.effect, y.effect, up, across, fmt="none", color=style["color"], elinewidth=0.6)
+        ax.plot(x.effect, y.effect, style["marker"], color=style["color"], label=x.optimizer)
     ax.set(xlabel="Sharpness, ratio", ylabel=f"{outcome.label}, {'ratio' if outcome.ratio else 'difference'}")
     ax.legend()
 
@@ -113,7 +129,7 @@ def _draw(ax: Axes, found: pd.DataFrame, name: str) -> None:
 def _write_levels(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
     headings = {"train_loss": "Training loss"} | {name: each.label for name, each in (OUTCOMES | _CHECKS).items()}
     medians = {
-        f"{block.title}, {block.setting}": block.runs.groupby("optimizer", observed=True)[list(headings)].median()
+        f"{block.title}, {block.setting}": _arms(block).groupby("optimizer", observed=True)[list(headings)].median()
         for block in blocks
     }
     sheet.table(
@@ -126,6 +142,16 @@ def _write_levels(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
     )
 
 
+def _equal_steps(found: pd.DataFrame) -> list[dict[str, str]]:
+    "For each task: the effects of SAM at an equal number of steps, as text."
+    own = found[(found["optimizer"] == EQUAL_STEPS) & found["outcome"].isin(OUTCOMES)]
+    tasks: dict[str, dict[str, str]] = {}
+    for row in own.itertuples():
+        text = interval(row.effect, row.low, row.high, ".2f" if OUTCOMES[row.outcome].ratio else ".3f")
+        tasks.setdefault(row.block, {"task": row.block})[row.outcome] = text
+    return list(tasks.values())
+
+
 def write(results: Results, scale: str, sheet: Sheet) -> None:
     "The chapter's tables, figure and counts, for the tasks that were run."
     blocks = read_blocks(results, scale)
@@ -134,6 +160,13 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
         return
     found = pd.concat(map(effects, base), ignore_index=True)
     sheet.fact("intervention-tally", tally(found))
+    errors = {
+        block.title: (block.runs["relative_sharpness_se"] / block.runs["relative_sharpness"]).median() for block in base
+    }
+    sheet.fact(
+        "intervention-precision", "; ".join(f"{number(error, '.0%')} on {title}" for title, error in errors.items())
+    )
+    sheet.fact("intervention-equal-steps", _equal_steps(found))
     _write_effects(sheet, found, base, scale)
     _write_levels(sheet, blocks, scale)
     shown = base if len(base) <= 4 else [block for block in base if block.main]
@@ -151,4 +184,4 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
             for ax, name in zip(axes[3 * row :], list(OUTCOMES)[1:], strict=False):
                 _draw(ax, found[found["block"] == block.title], name)
             axes[3 * row + 1].set_title(block.title)
-        plot.shared_legend(axes, columns=7)
+        plot.shared_legend(axes, columns=4)

@@ -16,7 +16,7 @@ import flatspeed.report.intervention as intervention
 import flatspeed.studies.optimizers as study
 from .. import plot
 from .optimizers_alarms import write_alarms
-from .optimizers_blocks import PLAIN, Block, in_words, listed, model_name, read_blocks, source_of
+from .optimizers_blocks import PLAIN, Block, in_words, listed, read_blocks, source_of
 from .optimizers_populations import LOSS_MARGIN, SET_SIZE, write_populations
 from .optimizers_printed import write_printed
 from .sheet import Sheet
@@ -139,7 +139,8 @@ def _write_curves(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
                 plot.curves(block.checkpoints, x="grad_evals", y=y, by="optimizer", average=True, log=ax is left, ax=ax)
                 ax.set_title(block.title)
             right.set_ylabel(block.score_name)
-        plot.shared_legend(axes, columns=8)
+        if legend := plot.shared_legend(axes, columns=8):
+            legend.set_title("")
 
 # %% ../../nbs/report/optimizers.ipynb #37cd7edb
 def _recipe(task: Task) -> str:
@@ -219,7 +220,6 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
     _write_assumptions(sheet, scale)
     if blocks:
         sheet.fact("optimizers-data", listed(block.data for block in blocks))
-        sheet.fact("optimizers-models", listed(model_name(block.model) for block in main))
         _write_setup(sheet, blocks, scale)
         _write_scores(sheet, main, scale)
         _write_curves(sheet, main[::2], scale)

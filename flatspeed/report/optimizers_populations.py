@@ -14,6 +14,7 @@ import pandas as pd
 
 import flatspeed as fs
 from .. import plot
+from ..plot.common import logarithmic
 from .optimizers_blocks import Block, in_words, listed, model_name, source_of
 from .optimizers_printed import LEVEL, TEST_COLUMNS, architecture_tables, p_text, printed_evidence
 from .sheet import Sheet
@@ -125,8 +126,11 @@ def _write_figures(sheet: Sheet, tuned: Sequence[Block], scale: str) -> None:
             height=2.3,
         ) as axes:
             for ax, block in zip(axes, tuned, strict=False):
-                plot.populations(sets_of(block, "score"), column, split="population", ax=ax)
+                sets = sets_of(block, "score")
+                plot.populations(sets, column, split="population", ax=ax)
                 ax.set(title=block.title, ylabel=block.score_name if name == "score" else "Training loss")
+                if name == "loss":
+                    logarithmic(ax, "y", sets[column].to_numpy())
             plot.shared_legend(axes)
 
 
@@ -150,7 +154,9 @@ def _judge(blocks: Sequence[Block], *, on_loss: bool = False) -> tuple[str, str]
     for block in blocks:
         value, low, high, _ = pooled(block, on_loss=on_loss)
         verdicts.append(within(low, high, math.log(LOSS_MARGIN) if on_loss else block.task.margin))
-        shown = interval(*map(math.exp, (value, low, high)), ".2f") if on_loss else interval(value, low, high, ".3f")
+        if on_loss:
+            value, low, high = map(math.exp, (value, low, high))
+        shown = interval(value, low, high, ".2f" if on_loss else ".3f")
         words.append(f"{block.task.title if block.main else block.title}: {shown}")
     return "; ".join(words), agreed(verdicts)
 

@@ -71,7 +71,7 @@ def printed_cells() -> pd.DataFrame:
     sets = _named("populations").set_index(cell)
     a, b = (sets.loc[sets["population"] == name, ["mean", "std"]] for name in ("SetA", "SetB"))
     tests = _named("p_values").loc[lambda frame: ~frame["table"].isin(TEST_COLUMNS)].set_index(cell)
-    return a.join(b, lsuffix="_a", rsuffix="_b").join(tests["p"]).reset_index()
+    return a.add_suffix("_a").join(b.add_suffix("_b")).join(tests["p"]).reset_index()
 
 # %% ../../nbs/report/optimizers_printed.ipynb #6f3b760a
 def _rejections(tests: pd.DataFrame) -> str:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['OPTIMIZERS', 'RHO', 'METROPOLIS_TEMPERATURE', 'FIRST_TUNING_SEED', 'RATE_RANGE', 'STRENGTH_RANGE', 'MEASURES',
-           'HISTORY', 'configure', 'models', 'base_specs', 'trials', 'tuning_specs', 'best_trials', 'tuned_specs',
-           'available', 'chance', 'sweep_task', 'run_task', 'groups', 'task_of', 'plan', 'run']
+           'HISTORY', 'configure', 'models', 'base_specs', 'equal_steps_specs', 'trials', 'tuning_specs', 'best_trials',
+           'tuned_specs', 'available', 'chance', 'sweep_task', 'run_task', 'groups', 'task_of', 'plan', 'run']
 
 # %% ../../nbs/studies/optimizers.ipynb #aef0a4db
 import math
@@ -57,6 +57,12 @@ def base_specs(task: Task) -> list[Spec]:
     "Model by model and seed by seed, so that the first eight runs already cover every optimizer."
     seeded = [spec.replace(seed=seed) for spec in models(task) for seed in range(task.seeds)]
     return [configure(task, spec, optimizer) for spec in seeded for optimizer in OPTIMIZERS]
+
+
+def equal_steps_specs(task: Task) -> list[Spec]:
+    "SAM at its base setting, on exactly the batches that the plain optimizer sees."
+    assert task.spec.epoch_evals is not None
+    return configure(task, task.spec, "sam").grid(epoch_evals=2 * task.spec.epoch_evals, seed=range(task.seeds))
 
 # %% ../../nbs/studies/optimizers.ipynb #12cf11d2
 FIRST_TUNING_SEED = 100
@@ -138,13 +144,15 @@ def sweep_task(
 def run_task(task: Task, *, store: str | Path, executor: Executor | None = None) -> pd.DataFrame:
     "A row for each run of a task: the columns of `sweep`, with `setting`, `trial` and `chance`."
     base = sweep_task(task, base_specs(task), store=store, executor=executor).assign(setting="base", trial=0)
+    longer = sweep_task(task, equal_steps_specs(task), store=store, executor=executor)
+    longer = longer.assign(setting="equal steps", trial=0)
     numbers, specs = zip(*tuning_specs(task), strict=True)
     tuning = sweep_task(task, specs, store=store, executor=executor, measured=False, keep_weights=False)
     tuning = tuning.assign(setting="tuning", trial=numbers)
     best = best_trials(tuning, task.metric)
     tuned = sweep_task(task, tuned_specs(task, best), store=store, executor=executor)
     tuned = tuned.assign(setting="tuned", trial=tuned["optimizer"].map(best))
-    return pd.concat([base, tuned, tuning], ignore_index=True).assign(chance=chance(task))
+    return pd.concat([base, longer, tuned, tuning], ignore_index=True).assign(chance=chance(task))
 
 # %% ../../nbs/studies/optimizers.ipynb #0530b59b
 def groups(scale: str) -> list[str]:
@@ -161,8 +169,8 @@ def plan(scale: str, group: str) -> tuple[int, float]:
     "At most how many runs a task has, and roughly how many seconds of one core they take."
     task = task_of(scale, group)
     finals, tuning = len(OPTIMIZERS) * task.seeds, len(OPTIMIZERS) * task.trials * task.tuning_seeds
-    seconds = task.seconds * (finals * (2 + sum(task.others.values())) + 0.7 * tuning)  # Tuning runs are not measured.
-    return finals * (2 + len(task.others)) + tuning, seconds
+    work = finals * (2 + sum(task.others.values())) + 1.5 * task.seeds + 0.7 * tuning  # Trials are not measured.
+    return finals * (2 + len(task.others)) + task.seeds + tuning, task.seconds * work
 
 
 def run(

@@ -34,7 +34,7 @@ class Task:
     trials: int = 4  # The settings that each optimizer may try, each with `tuning_seeds` seeds.
     tuning_seeds: int = 1
     margin: float = 0.01  # A smaller difference in the metric counts as none.
-    measure_budget: int = 8192  # The examples that one flatness measure may forward.
+    measure_budget: int = 16_384  # The examples that one flatness measure may forward.
 
 # %% ../../nbs/studies/optimizers_tasks.ipynb #25a7be4d
 POSITIVE_WEIGHT = 6.0
@@ -56,9 +56,10 @@ _DEMO = {
         classes=10,
         metric="accuracy",
         spec=_DIGITS.replace(epochs=20, epoch_evals=10),
-        others={"resnet8": 4.0},
+        others={"resnet8": 3.0},
         other_fields={"model_options": {"width": 8}, "epochs": 16, "epoch_evals": 6, "monitor": 100},
-        seconds=0.5,
+        seconds=0.8,
+        measure_budget=8192,
     )
 }
 
@@ -89,7 +90,7 @@ _SMALL_TEXT = Spec(
 
 # %% ../../nbs/studies/optimizers_tasks.ipynb #0993d8e6
 _CIFAR10 = Task(
-    title="CIFAR-10", classes=10, metric="accuracy", spec=_SMALL_IMAGES, others={"resnet14": 1.7}, seconds=25
+    title="CIFAR-10", classes=10, metric="accuracy", spec=_SMALL_IMAGES, others={"resnet14": 1.7}, seconds=30
 )
 _LAPTOP = {
     "cifar10": _CIFAR10,
@@ -110,7 +111,8 @@ _LAPTOP = {
             validation_size=1000,
             test_size=2000,
         ),
-        seconds=50,
+        seconds=65,
+        measure_budget=24_576,  # Its error, on all labels at once, is high and rises slowly with the noise.
         gradient_radius=0.1,
     ),
     "tweeteval": Task(

@@ -5,7 +5,7 @@
 == The question
 
 The first paper's evidence is correlational.
-Across depths, widths and rates, flat networks tend to be fast ones, but anything that changes both would produce the same pattern.
+Even if flat networks are the fast ones across depths, widths and rates, anything that changes both would produce the same pattern.
 The second paper's optimizers offer an experiment that neither paper runs.
 SAM is built to find flat minima @foret2021, and noise is often credited with leaving sharp ones @keskar2017.
 If flatness is the common cause of speed and of generalisation, then an optimizer that flattens a network should also shorten its training and narrow its gap.
@@ -13,15 +13,19 @@ If flatness is the common cause of speed and of generalisation, then an optimize
 == Method
 
 At the base setting, each run under SAM or noise has a twin under the plain optimizer, with the same initial weights, stream of batches, rate and number of gradient evaluations.
-We set the optimizer ourselves, so whatever differs systematically between twins is its effect. We compare four outcomes.
+We set the optimizer ourselves, so whatever differs systematically between twins is its effect.
+SAM gets only half as many steps from that budget, which alone would leave it slower and less fitted.
+On each main model we therefore add _SAM (equal steps)_, which has twice the budget and sees exactly its twin's batches.
+That arm was added once we had seen the others at demo scale.
+We compare four outcomes.
 
 *Sharpness* is $1 slash sigma^2$, where $sigma$ is the standard deviation of Gaussian noise on the trained weights that raises the training error by 0.1.
 This is PAC-Bayes sharpness with its threshold placed above the network's own error, so that it exists for runs that have not fitted their data.
-*Speed* is SOTL, the sum of the training loss over checkpoints that are equally many gradient evaluations apart.
+*Speed* is SOTL, the sum of the training loss over the checkpoints, of which twins have equally many.
 The *gap* is training accuracy minus test accuracy; with several labels, an example is right only if all of them are.
 The *test score* is there because a gap can also shrink by fitting the training set worse.
 
-Each outcome is tested on paired seeds, with Holm's correction over the seven optimizers.
+Each outcome is tested on paired seeds, with Holm's correction over the optimizers.
 A change is _established_ if it survives that correction. One that does not may still be real.
 
 #if not has("intervention-tally") { not-run[every task of the optimizer study] } else [
@@ -39,7 +43,7 @@ A change is _established_ if it survives that correction. One that does not may 
     So at these strengths and this scale, the experiment cannot say what flattening does.
     That is no evidence against a role for flatness: the lever did not measurably move it.
   ] else [
-    The flatter ones are #tally.which.
+    The network was flatter #tally.which.
     Noise of a fixed size disturbs large weights less, so a network can look flatter merely by growing @dinh2017.
     The weights' norm rose in #some(flat.at("larger weights")) of the flatter cases.
     A second measure, the loss under noise of standard deviation 0.01, fell in #some(flat.at("less sensitive")) and rose in #some(flat.at("more sensitive"))\; it includes the training loss itself.
@@ -66,6 +70,17 @@ A change is _established_ if it survives that correction. One that does not may 
     ]
   ]
 
+  #if all.sharper > 0 [
+    *The other direction.* A common cause also predicts that a network made sharper is slower and has a larger gap.
+    Of the sharper cases, training was slower in #some(tally.sharper.slower) and faster in #some(tally.sharper.faster)\; the gap widened in #some(tally.sharper.at("larger gap")) and narrowed in #some(tally.sharper.at("smaller gap")).
+    This is weak evidence, since a run that is merely less far along can look sharper by this measure.
+  ]
+
+  *SAM, step for step.* This is the cleanest comparison, because only the direction of each step differs.
+  #for each in fact("intervention-equal-steps") [
+    On #each.task, it multiplies the sharpness by #each.relative_sharpness and SOTL by #each.sotl, and changes the gap by #each.gen_gap and the test score by #each.score.
+  ]
+
   *Over all cases,* flatter or not, training was faster in #some(all.faster) and slower in #some(all.slower), and the test score was better in #some(all.at("better score")) and worse in #some(all.at("worse score")).
 
   #tab("intervention-effects")
@@ -75,6 +90,7 @@ A change is _established_ if it survives that correction. One that does not may 
 == Limits
 
 We intervene on the optimizer and not on flatness itself, and an optimizer changes more than one thing.
-SAM pays for its second gradient with half as many steps, which slows it and leaves it less fitted whatever flatness does; noise raises the training loss directly.
-A flatter and slower network therefore shows that flatness is not sufficient for speed at an equal cost. It does not show that flatness plays no part.
+Noise raises the training loss directly, and SAM descends a different loss from the one whose speed we measure.
+A flatter and slower network therefore shows that flatness is not sufficient for speed. It does not show that flatness plays no part.
 Sharpness is measured only at the end of training, in one parameterisation, and on a small sample of noise draws, whose error widens the intervals.
+#if has("intervention-precision") [The median standard error of one run's sharpness is #fact("intervention-precision").]

@@ -2,12 +2,11 @@
 #let design = fact("optimizers-design")
 #let printed = fact("optimizers-printed")
 #let ours = has("optimizers-setup")
-#let count(verdicts, name) = verdicts.at(name, default: 0)
 
 // How many comparisons got each verdict, in the order given.
 #let tallied(verdicts, ..names) = {
   let found = (..names.pos(), "equivalent", "undecided", "too few runs").filter(name => name in verdicts)
-  found.map(name => [#verdicts.at(name) “#name”]).join(", ", last: " and ")
+  found.map(name => [“#name” in #verdicts.at(name)]).join(", ", last: " and ")
 }
 
 #let judged(name, yes, no) = {
@@ -27,7 +26,7 @@ _SetB_ holds those of best test score, which is what its user wants.
 If the two sets perform alike, then optimising well is enough to generalise well, and that is what they report for eight optimizers on four tasks.
 
 We have only that paper's supplement, which gives the results but no hyperparameter.
-Our runs therefore repeat its design and not its numbers, and the two never share a table.
+Our runs therefore repeat its design and not its numbers, and we show them apart from the printed ones.
 
 == Method
 
@@ -35,7 +34,7 @@ Our runs therefore repeat its design and not its numbers, and the two never shar
 GoEmotions @demszky2020, where a comment may have several of 28 labels, and the irony task of TweetEval @barbieri2020 are scored by macro-F1.
 The paper trains ResNet-50 @he2016 on the images and fine-tunes BERT @devlin2019 on the texts.
 #if run-scale == "demo" [At demo scale, handwritten digits stand in for all four tasks.]
-#if ours [Here the main models are: #fact("optimizers-models"). The data are: #fact("optimizers-data"). #see("optimizers-setup") gives the budgets.]
+#if ours [Our runs use #fact("optimizers-data"). #see("optimizers-setup") gives the budgets and the models, with each task's main model first.]
 
 *Optimizers.* The plain optimizer is called SGD throughout, although on text it is AdamW. The other seven wrap it.
 NiG adds noise to each gradient, NiM adds noise to the weights now and then @jin2017, and SAM steps along the gradient of the worst nearby point @foret2021.
@@ -71,9 +70,9 @@ What is neither different nor equivalent is _undecided_.
   #see("optimizers-curves-base") shows the learning curves at the base settings, and #see("optimizers-curves-tuned") those after tuning.
 
   #see("optimizers-scores") sets each optimizer against the plain one.
-  At the base settings, the verdicts of its #scores.cells comparisons are #tallied(scores.base, "better", "worse").
-  After tuning (#see("optimizers-settings")) they are #tallied(scores.tuned, "better", "worse").
-  #if count(scores.tuned, "better") == 0 [
+  At the base settings, the verdict is #tallied(scores.base, "better", "worse") of the #scores.cells comparisons.
+  After tuning (#see("optimizers-settings")) it is #tallied(scores.tuned, "better", "worse").
+  #if "better" not in scores.tuned [
     With equal budgets for training and for tuning, then, no optimizer is shown to beat the plain one at this scale.
   ] else [
     A gain after tuning belongs to the optimizer together with the rate that its trials chose.
@@ -110,9 +109,9 @@ The printed numbers also disagree with each other in places (#see("optimizers-er
 
   Then we ask again in a way that can be answered.
   SetB is chosen on validation data, as a user would have to choose it, and each run gives one number: the mean test score of its SetB checkpoints minus that of its SetA checkpoints.
-  #see("optimizers-sets") has both analyses side by side. The valid one gives #tallied(sets.verdicts, "SetB better", "SetA better").
+  #see("optimizers-sets") has both analyses side by side. The valid one gives #tallied(sets.verdicts, "SetB better", "SetA better") of the cases.
   Averaged over the optimizers, with the seed as the unit,
-  #judged("score", [SetB's advantage lies within the margin, as the paper claims], [the two sets differ by more than the margin, against the paper's claim]).
+  #judged("score", [the difference lies within the margin, as the paper claims], [the two sets differ by more than the margin, against the paper's claim]).
 
   SetA has the lower training loss by construction, so the only question there is by how much.
   Taking losses within #fact("optimizers-loss-margin") of each other as equal,
@@ -153,7 +152,7 @@ The test on runs does so in #simulated.runs.
 == Limits
 
 All runs of a task share one split of the data, so the intervals cover the luck of the seed and not that of the sample.
-A tuning budget of #design.trials trials finds a reasonable setting, not the best.
+A tuning budget of #design.trials trials finds a reasonable setting, not the best, and each trial moves the rate and the perturbation together.
 The rate falls to zero along a cosine, which makes late checkpoints resemble each other and favours the finding that SetA and SetB are alike.
 #if run-scale != "full" [
   At this scale the runs are short and the models small, and checkpoints may be scored on a fixed sample of each set.
