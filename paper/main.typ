@@ -8,8 +8,12 @@
 
 #let chapters = fact("chapters")
 #if "flatness" in chapters { include "chapters/flatness.typ" }
-#if "functions" in chapters { include "chapters/functions.typ" }
+#if "functions" in chapters {
+  pagebreak(weak: true)
+  include "chapters/functions.typ"
+}
 #if "optimizers" in chapters {
+  pagebreak(weak: true)
   include "chapters/optimizers.typ"
   include "chapters/intervention.typ"
 }

@@ -19,6 +19,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from ..core.errors import FlatspeedError, choose
 from .cells import as_text, latex, layout
@@ -114,12 +115,15 @@ class Sheet:
         "The panels of a figure to draw on, row by row, `height` inches to a row. Panels left empty are hidden."
         item = self._item(name, "figure", caption, source, covers, appendix)
         with mpl.rc_context(_STYLE):
-            figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
+            engine = ConstrainedLayoutEngine()
+            figure = Figure(figsize=(_WIDTH, height * rows), layout=engine)
             axes = list(figure.subplots(rows, columns, squeeze=False, **subplots).flat)
             yield axes
             for ax in axes:
                 if not (ax.has_data() or ax.texts or ax.get_legend()):
                     ax.set_visible(False)
+            engine.execute(figure)
+            figure.set_layout_engine(None)  # With an engine, saving would draw everything twice.
             figure.savefig(self.out / "figures" / f"{name}.svg", dpi=170, metadata={"Date": None})
         self.items[name] = item
 

@@ -35,7 +35,7 @@ The paper leaves the networks' exact form and most of the optimizer open; #see("
 
 *Speed.* Let $R_t$ be the training loss after epoch $t$, for $t = 0, dots, T - 1$. Three sums measure speed, and smaller is faster:
 $ "SOTL" = sum_(t=0)^(T-1) R_t, quad quad "SOTL-E" = sum_(t=T-#setup.last)^(T-1) R_t, quad quad "TSE-EMA" = sum_(t=0)^(T-1) #setup.decay^t R_t. $
-Like the paper, we use TSE-EMA wherever one number has to stand for speed.
+SOTL-E covers the whole of a shorter run. Like the paper, we use TSE-EMA wherever one number has to stand for speed.
 
 *Flatness.* Let $e(sigma)$ be the expected training error when independent Gaussian noise of standard deviation $sigma$ is added to every weight.
 Two measures read that curve @mcallester1999 @neu2021, and smaller is flatter:

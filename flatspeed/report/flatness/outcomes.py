@@ -6,6 +6,7 @@
 __all__ = ['overview', 'undefined', 'write']
 
 # %% ../../../nbs/report/flatness/outcomes.ipynb #5ace981e
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,10 +43,10 @@ def overview(bodies: Sequence[Evidence]) -> pd.DataFrame:
     return pd.DataFrame(columns).reindex(list(GROUPS))
 
 # %% ../../../nbs/report/flatness/outcomes.ipynb #fb8230e3
-def _recorded(note: object) -> str:
-    return (
-        f"of the reason recorded as “{note}”" if isinstance(note, str) and note else "of a reason that was not recorded"
-    )
+def _recorded(note: object, column: str) -> str:
+    "The first sentence of what a run's note says about the measure `column`, as a clause."
+    found = re.search(rf"\b{column}: (.)(.*?)(\. |\.?$|; )", str(note))
+    return found[1].lower() + found[2] if found else "of a reason that was not recorded"
 
 
 def undefined(runs: pd.DataFrame, threshold: float) -> list[dict[str, Any]]:
@@ -53,7 +54,7 @@ def undefined(runs: pd.DataFrame, threshold: float) -> list[dict[str, Any]]:
     found = []
     for column, name in MEASURES.items():
         lacking = runs[runs[column].isna() & (runs["status"] != "diverged")]
-        reasons = lacking["note"].map(_recorded).astype(object)
+        reasons = lacking["note"].apply(_recorded, column=column).astype(object)
         if column == SHARPNESS:
             reasons = reasons.mask(
                 lacking["train_error"] >= threshold,
