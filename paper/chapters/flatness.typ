@@ -166,8 +166,8 @@ Against the test error, which involves no training accuracy and needs no selecti
 
 #let hidden(source) = or-none(asked.at(source).hidden)
 #see("flatness-unfinished") asks the same of every group.
-In the printed rows, the link is established only once the unfinished runs are left out for #hidden("Recomputed").
-#if ours [In our runs that happens for #hidden("Here").]
+In the printed rows, leaving out the unfinished runs establishes a link that was not established before in #hidden("Recomputed").
+#if ours [In our runs that happens in #hidden("Here").]
 The finished runs are a selection, however, and cover only part of the grid.
 
 #tab("flatness-unfinished")
@@ -179,8 +179,8 @@ If it does, speed should say nothing further about the gap among networks that a
   let groups = asked.at(source)
   let parts = (
     ("link remains", [a link remains at equal sharpness for]),
-    ("link lost", [it is present alone, but no longer established at equal sharpness, for]),
-    ("no link shown", [it is established neither alone nor at equal sharpness for]),
+    ("link lost", [one is established alone, but not at equal sharpness, for]),
+    ("no link shown", [no positive link is established, alone or at equal sharpness, for]),
   )
   parts.filter(((case, _)) => groups.at(case) != "").map(((case, words)) => [#words #groups.at(case)]).join([; ])
 }
