@@ -8,6 +8,7 @@ __all__ = ['MAX_RUNS', 'FIELDS', 'canonical', 'Options', 'Spec', 'settings', 'co
 # %% ../nbs/spec.ipynb #b9098046
 import dataclasses
 import hashlib
+import inspect
 import itertools
 import json
 import math
@@ -38,7 +39,7 @@ class Options(Mapping[str, Any]):
         return json.loads(self.text)[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(json.loads(self.text))
+        return iter(list(json.loads(self.text)))
 
     def __len__(self) -> int:
         return len(json.loads(self.text))
@@ -51,8 +52,8 @@ class Options(Mapping[str, Any]):
 
 # %% ../nbs/spec.ipynb #71834b97
 def _name(field: str, value: object) -> str:
-    if callable(value) and "<" not in getattr(value, "__qualname__", "<"):
-        return f"{value.__module__}:{value.__qualname__}"
+    if callable(value) and "<" not in (path := getattr(value, "__qualname__", "<")):
+        return f"{value.__module__}:{path}"
     if isinstance(value, str | os.PathLike) and os.fspath(value):
         return str(os.fspath(value))
     raise FlatspeedError(
@@ -165,6 +166,8 @@ class Spec:
 
 
 FIELDS = {field.name: field.default for field in dataclasses.fields(Spec)}
+# `help` and editors should show the fields, not the `**fields` through which `__new__` catches a typo.
+Spec.__new__.__signature__ = inspect.signature(Spec.__init__)  # type: ignore[attr-defined]
 
 
 def _axis(name: str, values: Any) -> Any:

@@ -1,8 +1,12 @@
 """Rebuild the paper: `make paper`, `make report` and `make publish` call this."""
 
 import argparse
+import contextlib
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import papermill
 
@@ -33,22 +37,26 @@ def announce(scale: str, groups: list[tuple[str, str]]) -> None:
         print(f"  {group:<16}{runs:>6,} runs   about {duration(seconds / cores())}", flush=True)
 
 
+@contextlib.contextmanager
+def kernel_log(path: Path) -> Iterator[TextIO]:
+    "Send standard error to `path`, and yield the real one. An interrupted kernel prints its internals there."
+    with os.fdopen(os.dup(2), "w") as terminal, path.open("w") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield terminal
+        finally:
+            os.dup2(terminal.fileno(), 2)
+
+
 def execute(study: str, output: Path, parameters: dict[str, str | None]) -> None:
     "Run a study's notebook, and keep the executed copy."
     notebook = ROOT / "nbs" / "experiments" / f"{study}.ipynb"
     if unknown := set(parameters) - set(papermill.inspect_notebook(notebook)):  # papermill would only warn.
         raise FlatspeedError(f"{notebook} has no parameter {unknown.pop()!r}. Restore its `parameters` cell and tag.")
     try:
-        executed = papermill.execute_notebook(
-            notebook,
-            output,
-            parameters,
-            kernel_name="python3",
-            progress_bar=False,
-            stderr_file=sys.stderr,
-            cwd=ROOT,
-            extra_arguments=["--log-level=ERROR"],
-        )
+        with kernel_log(output.with_suffix(".log")) as terminal:
+            options = {"kernel_name": "python3", "progress_bar": False, "stderr_file": terminal, "cwd": ROOT}
+            executed = papermill.execute_notebook(notebook, output, parameters, **options)
     except papermill.PapermillExecutionError as error:
         if error.ename in ("FlatspeedError", "StoreError", "Damaged"):
             raise FlatspeedError(error.evalue) from error

@@ -85,7 +85,7 @@ def sweep(
 
     from flatspeed.runner import sweeping
     from flatspeed.runner.cluster import executor_at
-    from flatspeed.runner.measuring import SPEEDS, wanted_measures
+    from flatspeed.runner.measuring import wanted_measures
     from flatspeed.spec import columns, settings
 
     if dry_run:
@@ -102,7 +102,7 @@ def sweep(
         runs = sweeping.sweep(
             specs, store=store, executor=executor, workers=workers, measures=listed(measures), **options
         )
-    shown = ["status", "test_accuracy", "gen_gap", SPEEDS[0], *wanted_measures(listed(measures))]
+    shown = ["status", "test_accuracy", "gen_gap", "sotl", *wanted_measures(listed(measures))]
     emit(_brief(runs, shown) if format == Format.table else runs, format)
     if (runs.status == "failed").any():
         say(f"`flatspeed status --store {store}` lists the failures.")

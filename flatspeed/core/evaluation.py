@@ -25,14 +25,15 @@ LossFn = Callable[[Tensor, Tensor], Tensor]
 
 
 def mover(model: nn.Module) -> Callable[[Batch], Batch]:
-    "A function that brings a batch to the model's device, and its floating-point inputs to the model's precision."
+    "A function that brings a batch to the model's device, and its floats to the model's precision."
     device = device_of(model)
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
 
-    def move(column: Tensor) -> Tensor:
-        return column.to(device, dtype if column.is_floating_point() else None)
+    def move(column: Tensor, to: torch.dtype | None = dtype) -> Tensor:
+        return column.to(device, to if column.is_floating_point() else None)
 
-    return lambda batch: (each(batch[0], move), batch[1].to(device))
+    # Targets meet the output, which `forward` gives in at least float32.
+    return lambda batch: (each(batch[0], move), move(batch[1], dtype and torch.promote_types(dtype, torch.float32)))
 
 
 def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:

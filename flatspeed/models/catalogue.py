@@ -49,7 +49,7 @@ def build_model(
         return pretrained
     if name in ARCHITECTURES:
         model: nn.Module = call_factory(ARCHITECTURES[name], {"channels": shape[0], "classes": classes, **options})
-        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        return model.to(memory_format=torch.channels_last)
     if options:
         raise FlatspeedError(f"Model {name!r} has no model_options. Set depth, width and width_unit instead.")
     size = width * (unit or WIDTH_UNITS[name])

@@ -13,24 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # %% ../../nbs/models/patches.ipynb #55ba28d0
-def _windows(padded: Tensor) -> Tensor:
-    "A view of shape (image, row, column, 3, 3, channel)."
-    return padded.unfold(1, 3, 2).unfold(2, 3, 2).permute(0, 1, 2, 4, 5, 3)
+def _windows(images: Tensor) -> Tensor:
+    "A copy of shape (image, row, column, 3, 3, channel)."
+    padded = F.pad(images, (0, 0, 1, images.shape[2] % 2, 1, images.shape[1] % 2))
+    return padded.unfold(1, 3, 2).unfold(2, 3, 2).permute(0, 1, 2, 4, 5, 3).contiguous()
 
 
 class _Patches(torch.autograd.Function):
     "Copying out the windows. Autograd's own derivative of `unfold` is general, and several times slower."
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(images: Tensor) -> Tensor:
-        _, height, width, _ = images.shape
-        return _windows(F.pad(images, (0, 0, 1, width % 2, 1, height % 2))).contiguous()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.shape = inputs[0].shape
+    def forward(ctx: Any, images: Tensor) -> Tensor:
+        ctx.shape = images.shape
+        return _windows(images)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -47,7 +42,5 @@ class _Patches(torch.autograd.Function):
 
 def patches(images: Tensor) -> Tensor:
     "The 3×3 patches at stride 2 and padding 1 of (image, row, column, channel), as (image, row, column, 9 channel)."
-    if images.requires_grad:
-        windows: Tensor = _Patches.apply(images)
-        return windows.flatten(3)
-    return _Patches.forward(images).flatten(3)
+    windows: Tensor = _Patches.apply(images) if images.requires_grad else _windows(images)
+    return windows.flatten(3)

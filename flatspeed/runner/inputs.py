@@ -88,8 +88,9 @@ class Examples:
             return self._tensors[0]
         if spec.model not in self._encoded:
             tokens, length = tokenizer(hub_name(spec.model) or spec.model), spec.data_options.get("max_length", 64)
-            encoded = {part: encode(list(x), y, tokens, max_length=length) for part, (x, y) in self.parts.items()}
-            self._encoded[spec.model] = encoded
+            self._encoded[spec.model] = {
+                part: encode(list(x), y, tokens, max_length=length) for part, (x, y) in self.parts.items()
+            }
         return self._encoded[spec.model]
 
     def check_augmentable(self, spec: Spec) -> None:

@@ -131,7 +131,8 @@ def describe(error: BaseException) -> str:
 
 def run_job(job: Job) -> Outcome:
     "Finish one run. Only a fault of the store itself is raised; any other is this run's alone, and is not cached."
-    run, notes, cause = RunFolder(job.store, job.key), [], ""
+    run, cause = RunFolder(job.store, job.key), ""
+    notes: list[str] = []
     if not run.path.is_dir():
         raise StoreError(f"A worker cannot see the store {job.store}. Put it on a disk that every worker shares.")
     with _alone(), run.claim() as mine, warnings.catch_warnings(record=True) as caught:

@@ -20,6 +20,7 @@ from ..core.errors import FlatspeedError, FlatspeedWarning, choose, real, whole
 from ..core.sources import Tensors
 from ..measures.measuring import measure
 from ..measures.registry import Measure, resolve
+from ..measures.subject import FEWEST_BATCHES
 from .building import make_loss, make_model, seen_by
 from .inputs import Examples, Links
 from .opening import load_weights
@@ -49,12 +50,20 @@ def revision(wanted: Measure, options: Mapping[str, float]) -> str:
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, float]:
     "The options of `measure` that a sweep can set."
     counts, sizes = ("batch_size", "budget"), ("threshold", "std", "rho")
-    return {
+    checked = {
         choose("measure option", name, sizes + counts): whole(name, value, least=1)
         if name in counts
         else real(name, value, above=0)
         for name, value in (options or {}).items()
     }
+    if "budget" in checked:
+        whole("budget", checked["budget"], least=FEWEST_BATCHES * int(checked.get("batch_size", 8)))
+    return checked
+
+
+def _batch_size(spec: Spec, options: Mapping[str, float]) -> int:
+    "About 64 images, or fewer where a small budget would leave too few draws."
+    return max(8, min(64 // spec.views, int(options.get("budget", 2**30)) // FEWEST_BATCHES))
 
 
 def wanted_measures(measures: Any) -> dict[str, Measure]:
@@ -91,7 +100,7 @@ def add_measures(
     options: dict[str, Any] = {
         "loss_fn": make_loss(spec, links),
         "seed": spec.seed,
-        "batch_size": max(8, 64 // spec.views),
+        "batch_size": _batch_size(spec, asked),
         **asked,
     }
     for name, each in wanted.items():

@@ -7,7 +7,6 @@ __all__ = ['REVISIONS', 'plan_jobs', 'work_left', 'sweep']
 
 # %% ../../nbs/runner/sweeping.ipynb #748e24fc
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -94,12 +93,13 @@ def _run(
         if (run := RunFolder(job.store, job.key)).hint("spec") is None:
             run.write("spec", {"spec": settings(job.spec), "fingerprint": job.fingerprint})
     if executor is not None:
-        submit = functools.partial(executor.submit, run_job)
-        return dispatch(jobs, submit, at_once=workers or 1000, cached=cached, progress=progress)
+        return dispatch(
+            jobs, lambda job: executor.submit(run_job, job), at_once=workers or 1000, cached=cached, progress=progress
+        )
     devices = worker_devices(workers, jobs[0].device, gpus=torch.cuda.device_count(), cores=cores())[: len(jobs)]
     with contextlib.closing(Pool(devices)) as pool:
         return dispatch(
-            jobs, functools.partial(pool.submit, run_job), at_once=len(devices), cached=cached, progress=progress
+            jobs, lambda job: pool.submit(run_job, job), at_once=len(devices), cached=cached, progress=progress
         )
 
 

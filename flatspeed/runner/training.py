@@ -33,7 +33,7 @@ SPEEDS = ("sotl", "sotl_e", "tse_ema")
 # %% ../../nbs/runner/training.ipynb #733e6e78
 def final_scores(spec: Spec, net: nn.Module, examples: Examples, loss_fn: LossFn | None) -> dict[str, float]:
     "The trained network's scores on all of every part, in float32."
-    scores = {}
+    scores: dict[str, float] = {}
     for part in examples.parts:
         seed, f1 = derive(spec.seed, "final", part), examples.text and part != "train"
         found = score(*seen_by(spec, net, examples, part), loss_fn=loss_fn, f1=f1, seed=seed)

@@ -78,7 +78,7 @@ ON_REQUEST = ("rows",)
 
 
 def groups(scale: str) -> list[str]:
-    "The groups that `make paper` trains. `seeds` is the control again, on the other seeds; it is saved with the control."
+    "The groups that `make paper` trains. `seeds` is the control on other seeds, and is saved with it."
     choose("scale", scale, SCALES)
     return ["control", "seeds", *list(GROUPS)[1:]]
 
