@@ -58,7 +58,7 @@ def undefined(runs: pd.DataFrame, threshold: float) -> list[dict[str, Any]]:
         if column == SHARPNESS:
             reasons = reasons.mask(
                 lacking["train_error"] >= threshold,
-                f"their training error is {threshold:.0%} or more with no noise at all",
+                f"the training error is {threshold:.0%} or more with no noise at all",
             )
         for reason, rows in lacking.groupby(reasons):
             groups = listed(title for group, title in GROUPS.items() if group in set(rows["group"]))
