@@ -136,16 +136,16 @@ def save_invented(results, scale, group):
 
 def test_the_chapters_find_what_was_planted_and_name_what_is_missing(tmp_path):
     results = Results(tmp_path / "laptop")
-    for group in ("cifar100", "goemotions"):
+    for group in ("cifar10", "goemotions"):
         save_invented(results, "laptop", group)
     sheet = chapters(results, "laptop", tmp_path / "out")
     facts = sheet["facts"]
-    assert facts["optimizers-missing"] == "CIFAR-10 and TweetEval" and facts["optimizers-diverged"] == 2
+    assert facts["optimizers-missing"] == "CIFAR-100 and TweetEval" and facts["optimizers-diverged"] == 2
     assert facts["optimizers-scores-counts"]["tuned"] == {"better": 2, "equivalent": 12}
     established = {word: count for word, count in facts["intervention-tally"]["all"].items() if count}
     assert established == {"flatter": 5, "slower": 5, "better score": 5}
     assert [claim["verdict"] for claim in sheet["claims"]] == ["supported", "contradicted", "supported"]
-    assert "cifar100-subset.npz" in sheet["items"]["optimizers-scores"]["source"]
+    assert "CIFAR-10 (3,000 training examples)" in sheet["items"]["optimizers-scores"]["source"]
 
 
 def test_the_chapters_build_before_anything_has_run(tmp_path):

@@ -48,8 +48,10 @@ def _quiet(transformers: ModuleType) -> Iterator[None]:
 
 def _load(name: str, read: Callable[[ModuleType, str, bool], Any]) -> Any:
     "`read(transformers, location, local_only)`, from the cache or a folder if possible."
-    transformers = require("transformers", extra="text")
     location = str(Path(name).expanduser()) if name.startswith("~") else name
+    if (Path(location).is_absolute() or location.startswith(".")) and not Path(location).is_dir():
+        raise FlatspeedError(f"{location} is not a folder. Give the folder of a saved model, or a name on the hub.")
+    transformers = require("transformers", extra="text")
     with _quiet(transformers):
         with suppress(Exception):
             return read(transformers, location, True)

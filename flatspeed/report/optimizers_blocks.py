@@ -89,7 +89,7 @@ def source_of(blocks: Iterable[Block], scale: str) -> Source:
     "The origin of a table or figure of these blocks."
     return measured(listed(block.data for block in blocks), scale)
 
-# %% ../../nbs/report/optimizers_blocks.ipynb #c24cdc3b
+# %% ../../nbs/report/optimizers_blocks.ipynb #56d89d40
 def _runs(task: Task, model: str, setting: str, runs: pd.DataFrame, epochs: pd.DataFrame) -> pd.DataFrame:
     "The runs of one model and setting, which must all be there."
     names = {"sam": EQUAL_STEPS} if setting == "equal steps" else OPTIMIZER_NAMES
@@ -129,7 +129,7 @@ def read_blocks(results: Results, scale: str) -> list[Block]:
         blocks += [_block(task, model, setting, *own) for model, setting in kinds]
     return blocks
 
-# %% ../../nbs/report/optimizers_blocks.ipynb #c9977cf3
+# %% ../../nbs/report/optimizers_blocks.ipynb #f3e76505
 def in_words(verdicts: pd.Series, higher: str, lower: str) -> pd.Series:
     "The verdicts of `compare`, saying what it means for `a` to be higher or lower."
     return verdicts.replace({"a higher": higher, "b higher": lower})

@@ -205,7 +205,10 @@ def write_populations(blocks: Sequence[Block], scale: str, sheet: Sheet) -> None
     _write_figures(sheet, tuned, scale)
     if others:
         _write_architectures(sheet, others, scale)
-        sheet.fact("optimizers-architectures", listed(model_name(block.model) for block in others))
+        sheet.fact(
+            "optimizers-architectures",
+            listed(model_name(block.model) for block in others) + f" on {listed(block.task.title for block in others)}",
+        )
     counts = {
         "cells": len(table),
         "rejected": table["SetB chosen on test data: U test"].str.endswith("*").sum(),

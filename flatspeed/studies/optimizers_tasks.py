@@ -95,7 +95,11 @@ _CIFAR10 = Task(
 _LAPTOP = {
     "cifar10": _CIFAR10,
     "cifar100": replace(
-        _CIFAR10, title="CIFAR-100", classes=100, spec=_SMALL_IMAGES.replace(data=CIFAR100_SUBSET, train_size=5000)
+        _CIFAR10,
+        title="CIFAR-100",
+        classes=100,
+        others={},
+        spec=_SMALL_IMAGES.replace(data=CIFAR100_SUBSET, train_size=5000),
     ),
     "goemotions": Task(
         title="GoEmotions",
@@ -122,7 +126,7 @@ _LAPTOP = {
         spec=_SMALL_TEXT.replace(
             data="tweeteval", data_options={"max_length": 32}, lr=4e-4, epoch_evals=16, monitor=256, validation_size=955
         ),
-        seconds=30,
+        seconds=45,
         gradient_radius=0.1,
     ),
 }

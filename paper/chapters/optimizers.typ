@@ -124,7 +124,7 @@ The printed numbers also disagree with each other in places (#see("optimizers-er
   ]
   #if run-scale != "full" [
     The paper's own architectures do not fit this scale and were not run.
-    #if run-scale == "laptop" [No further text model fits it either.]
+    #if run-scale == "laptop" [The budget allows a second architecture on CIFAR-10 only.]
   ]
 
   #fig("optimizers-sets-score")
