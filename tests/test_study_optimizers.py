@@ -116,7 +116,7 @@ def save_invented(results, scale, group):
     task, rng, runs, epochs = study.task_of(scale, group), np.random.default_rng(0), [], []
     tuned = study.tuned_specs(task, dict.fromkeys(study.OPTIMIZERS, 1))
     specs = {"base": study.base_specs(task), "equal steps": study.equal_steps_specs(task), "tuned": tuned}
-    for setting, spec in [(setting, spec) for setting in specs for spec in specs[setting]]:
+    for setting, spec in [(name, each) for name in specs for each in specs[name]]:
         key, sam, epoch = f"{group}-{len(runs)}", spec.optimizer == "sam", np.arange(1, spec.epochs + 1)
         wobble = 0.0005 * (-1) ** (spec.seed + study.OPTIMIZERS.index(spec.optimizer))  # Zero in the mean.
         score = 0.6 + 0.05 * sam + 0.005 * spec.seed + wobble

@@ -18,6 +18,11 @@ from .files import Damaged
 from .folder import Record, RunFolder, open_store, run_folders
 
 # %% ../../nbs/store/loading.ipynb #7a9f654d
+_COMMON = ["epochs_run", "grad_evals", "seconds", "cpu_seconds", "parameters"]
+_COMMON += [f"{part}_{score}" for part in ("train", "test") for score in ("loss", "error", "accuracy")]
+_COMMON += ["gen_gap", "sotl", "sotl_e", "tse_ema"]
+
+
 def run_row(key: str, result: Record, measures: Record) -> Record:
     "The table row of a run, from its stored result and measures."
     numbers = [result["scores"], *(measure["values"] for measure in measures.values())]
@@ -32,9 +37,9 @@ def run_row(key: str, result: Record, measures: Record) -> Record:
 
 
 def runs_table(rows: list[Record]) -> pd.DataFrame:
-    "Rows as a table, with the note last."
-    table = pd.DataFrame(rows, columns=None if rows else ["key", *FIELDS, "status", "note"])
-    return table[[*table.columns.drop("note"), "note"]]
+    "Rows as a table. It has the common columns, in one order, even if every run failed."
+    table, first = pd.DataFrame(rows), ["key", *FIELDS, "status", *_COMMON]
+    return table.reindex(columns=[*first, *table.columns.difference([*first, "note"], sort=False), "note"])
 
 
 def _history(run: RunFolder) -> dict[str, list[object]]:

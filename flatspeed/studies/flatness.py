@@ -26,7 +26,7 @@ GROUPS: dict[str, dict[str, Any]] = {
     "control": {},
     "augmentation": {"augment": True},
     "logit_averaging": {"augment": True, "views": 4},
-    "sgld": {"optimizer": "sgld", "temperature": 1e-6},
+    "sgld": {"optimizer": "sgld"},
     "mlp": {"model": "mlp", "width_unit": None},
     "resnet": {"model": "resnet"},
 }
@@ -41,6 +41,7 @@ class Scale:
     grid: dict[str, tuple[float, ...]]
     epochs: dict[str, int]
     seconds: dict[str, float]
+    temperature: float
     budget: int | None  # Examples forwarded for each flatness measure.
 
 
@@ -58,18 +59,22 @@ SIZES = {
     "demo": Scale(
         _CONTROL.replace(data="digits", train_size=300, width_unit=2),
         {"depth": (3, 4), "width": (8, 16), "lr": (0.003, 0.006, 0.01)},
-        epochs=_by_group(100, 100, 60, 100, 100, 100),
-        seconds=_by_group(3, 4, 4, 3, 1, 2),
+        epochs=_by_group(100, 70, 40, 100, 100, 80),
+        seconds=_by_group(4, 6, 6, 5, 2, 5),
+        temperature=1e-2,
         budget=4096,
     ),
     "laptop": Scale(
         _CONTROL.replace(train_size=600, width_unit=2, batch_size=16),
         _GRID,
-        epochs=_by_group(600, 400, 150, 600, 600, 300),
-        seconds=_by_group(60, 110, 150, 70, 15, 70),
+        epochs=_by_group(600, 220, 70, 400, 600, 250),
+        seconds=_by_group(70, 100, 115, 95, 25, 75),
+        temperature=1e-3,
         budget=16_384,
     ),
-    "full": Scale(_CONTROL, _GRID, _by_group(*[400] * 6), _by_group(9e4, 3e5, 5e5, 1e5, 2e3, 6e4), budget=None),
+    "full": Scale(
+        _CONTROL, _GRID, _by_group(*[400] * 6), _by_group(9e4, 3e5, 5e5, 1e5, 2e3, 6e4), temperature=1e-5, budget=None
+    ),
 }
 
 # %% ../../nbs/studies/flatness.ipynb #96657786
@@ -88,7 +93,10 @@ def specs(scale: str, group: str) -> list[Spec]:
     if choose("group", group, [*groups(scale), *ON_REQUEST]) == "rows":
         return [_CONTROL.replace(**GROUPS[name], depth=2, width=width, lr=0.01) for name, width in ROWS.items()]
     size, (name, seeds) = SIZES[scale], ("control", OTHER_SEEDS) if group == "seeds" else (group, 0)
-    return size.base.replace(**GROUPS[name], epochs=size.epochs[name]).grid(seed=seeds, **size.grid)
+    temperature = size.temperature if name == "sgld" else None
+    return size.base.replace(**GROUPS[name], epochs=size.epochs[name], temperature=temperature).grid(
+        seed=seeds, **size.grid
+    )
 
 
 def plan(scale: str, group: str) -> tuple[int, float]:

@@ -18,6 +18,8 @@ from filelock import FileLock
 from ..core.errors import FlatspeedError
 
 SCALES = ("demo", "laptop", "full")
+# Before 3.1, pandas reads floats back exactly only when asked to.
+_EXACT = {"float_precision": "round_trip"} if tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1) else {}
 
 # %% ../../nbs/studies/results.ipynb #1c20ff36
 class Results:
@@ -40,7 +42,7 @@ class Results:
         path = self.folder / f"{study}_{table}.csv"
         if not path.exists():
             raise FlatspeedError(f"{path} is missing. `make paper` writes it.")
-        return pd.read_csv(path, float_precision="round_trip", low_memory=False, dtype={"key": str})
+        return pd.read_csv(path, low_memory=False, dtype={"key": str}, **_EXACT)
 
     def save(self, study: str, group: str, provenance: Mapping[str, Any], **tables: pd.DataFrame) -> None:
         "Replace the rows of `group` in each table. The provenance goes last, and marks the group as saved."

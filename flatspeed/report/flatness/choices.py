@@ -64,7 +64,8 @@ def _training(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
             "SGLD",
             f"{kind} Langevin noise at temperature {values(sgld, 'temperature')}, "
             f"with momentum {values(sgld, 'momentum')}.",
-            "No temperature is given, nor whether the steps were preconditioned.",
+            "No temperature is given, nor whether the steps were preconditioned. "
+            "Ours comes from trials at the two small scales, judged on training loss alone.",
         ),
         ("Training loss", f"A pass over {rows} after each epoch.", "The paper defines it at the end of an epoch."),
         (

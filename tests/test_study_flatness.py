@@ -1,0 +1,45 @@
+"""The first study's grids, and the command that rebuilds the paper."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import flatspeed as fs
+from flatspeed.runner import inputs
+from flatspeed.runner.building import check_fit, check_settings, make_model, make_optimizer, seen_by
+from flatspeed.studies import flatness
+
+
+@pytest.mark.parametrize("scale", ["laptop", pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("group", flatness.GROUPS)
+def test_every_spec_builds_and_takes_a_step(scale, group, monkeypatch):
+    "On two generated images of CIFAR-10's shape."
+    x = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), dtype=np.uint8)
+    monkeypatch.setattr(inputs, "read_parts", lambda *_: dict.fromkeys(["train", "test"], (x, np.arange(10))))
+    specs = [spec.replace(train_size=2) for spec in flatness.specs(scale, group)]
+    links = inputs.link(specs[0])
+    examples = inputs.Examples(specs[0], links)
+    assert len(set(specs)) == 45
+    for spec in specs:
+        check_settings(spec)
+        check_fit(spec, examples)
+        net = make_model(spec, links, examples)
+        head = list(net.parameters())[-2]
+        before, (model, data) = head.detach().clone(), seen_by(spec, net, examples, "train")
+        data = examples.transformed(spec, "train", spec.views) if spec.augment else data
+        history = fs.fit(model, data, make_optimizer(spec, net, data, None), epochs=1, device="cpu")
+        assert history.status[0] != "diverged" and not torch.equal(head, before)
+        assert head.shape == (10, spec.width * (spec.width_unit or (8 if group == "mlp" else 25)))
+
+
+@pytest.mark.parametrize(
+    ("option", "valid"), [("--scale=huge", "demo, laptop, full"), ("--group=contrl", "control, seeds")]
+)
+def test_make_paper_lists_the_valid_names(option, valid):
+    script = Path(__file__).parent.parent / "tools" / "paper.py"
+    done = subprocess.run([sys.executable, script, "paper", option], capture_output=True, text=True)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1 and f"Choose from: {valid}" in done.stderr
