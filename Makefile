@@ -41,7 +41,7 @@ lint: $(READY) ## ruff, mypy, import-linter, and the check that the export is in
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --isolated --select F821 flatspeed
 	$(BIN)/python tools/notebooks.py check
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 test-slow: $(READY) ## Tests that download a model, build a large one, or install the package
