@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -95,6 +96,8 @@ def main() -> None:
         print(f"Copied the results to {kept.relative_to(ROOT)}.")
     else:
         print(f"Wrote {build(results, scale, out, ROOT / 'paper').relative_to(ROOT)}.")
+    if (asked.action, scale) == ("report", "laptop"):  # The README's figure.
+        shutil.copy(out / "figures" / "flatness-gap.svg", ROOT / "docs" / "measures-against-gap.svg")
 
 
 if __name__ == "__main__":
