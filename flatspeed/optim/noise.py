@@ -24,6 +24,9 @@ def norm(tensors: Sequence[Tensor], members: int | None) -> Tensor:
     if not tensors:
         return torch.zeros(() if members is None else members)
     dtype = torch.float64 if any(each.dtype == torch.float64 for each in tensors) else torch.float32
+    if members is None and all(each.is_cpu and each.dtype == dtype and each.is_contiguous() for each in tensors):
+        flat = [each.view(-1) for each in tensors]  # On a processor, a dot product is several times faster than a norm.
+        return torch.stack([each.dot(each) for each in flat]).sum().sqrt()
     if members is None:
         parts = torch._foreach_norm(list(tensors), 2, dtype=dtype)
     else:

@@ -10,7 +10,6 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
@@ -25,6 +24,7 @@ from ..core.evaluation import LossFn, check_labels, eval_mode, mover, outputs
 from ..core.seeds import derive, generator, seeded
 from ..core.sources import Batch, Inputs, Source, as_source
 from .gradients import Gradient, Replayed, computing_in
+from .memory import kept_memory
 from .scoring import score
 
 COLUMNS = ["epoch", "grad_evals", "batch_loss", "train_loss", "train_error", "test_error", "seconds"]
@@ -171,7 +171,7 @@ def fit(
         (rows[-1]["grad_evals"], time.perf_counter() - rows[-1]["seconds"]) if rows else (0, time.perf_counter())
     )
 
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    with torch.cuda.device(device) if device.type == "cuda" else kept_memory():
         while not rows or rows[-1]["status"] == "running":
             epoch = len(rows) + 1
             model.train()

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import steppers
 
 import flatspeed as fs
+from flatspeed.training.memory import kept_memory
 
 
 def seconds(work, repeats=3):
@@ -45,7 +46,8 @@ def share_of_peak():
     square = torch.randn(1024, 1024)
     peak = 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=30))
     yield "matrix-multiply peak of one core", peak / 1e9, "GFLOP/s", None
-    yield "share of that peak in a full-size step", counter.get_total_flops() / seconds(step, 9) / peak, "", None
+    with kept_memory():
+        yield "share of that peak in a full-size step", counter.get_total_flops() / seconds(step, 9) / peak, "", None
 
 
 def growth(name, make, small, memory=True):

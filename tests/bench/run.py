@@ -93,7 +93,12 @@ def save(table: pd.DataFrame, name: str) -> None:
 def main(names: list[str]) -> None:
     known = [*rows(), "limits"]
     for name in [choose("row", name, known) for name in names] or known:
-        done = subprocess.run([sys.executable, __file__, "--one", name], stdout=subprocess.PIPE, text=True, check=True)
+        done = subprocess.run(
+            [sys.executable, "-Wignore::FutureWarning", __file__, "--one", name],
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        )
         found = json.loads(done.stdout.splitlines()[-1])
         table = pd.DataFrame(found) if name == "limits" else pd.DataFrame([found], columns=COLUMNS)
         save(table, "limits.csv" if name == "limits" else "bench.csv")

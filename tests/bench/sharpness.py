@@ -69,7 +69,7 @@ def _row(tolerance, target, baseline):
         target=target,
         note=f"A net of {weights:,} weights on {IMAGES:,} noisy 8x8 digits. "
         f"Baseline: bisection in batches of {BATCH}, {baseline}.",
-        repeats=1,
+        repeats=3,
         warm_up=False,
     )
 

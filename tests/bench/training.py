@@ -1,12 +1,16 @@
 """Rows for a group of runs and for a single training step."""
 
 import atexit
+import contextlib
+import functools
 import io
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +26,7 @@ from flatspeed.runner.inputs import Examples, link
 from flatspeed.spec import settings
 from flatspeed.studies.flatness import SIZES
 from flatspeed.training.gradients import Gradient, has_bfloat16
+from flatspeed.training.memory import kept_memory
 
 # After a fixed number of epochs the training error may be above 0.1, where the absolute threshold needs no search at
 # all. So both sides search for 0.1 above the network's own error.
@@ -75,7 +80,7 @@ def group_row(parts, specs, device, target, note):
 
 
 def group():
-    base = SIZES["laptop"].base.replace(epochs=60, lr=0.003)
+    base = SIZES["laptop"].base.replace(epochs=50, lr=0.003)
     try:
         parts = Examples(base, link(base)).parts
     except fs.FlatspeedError as error:
@@ -107,6 +112,7 @@ def group_cuda():
     )
 
 
+@functools.cache
 def steppers(precision):
     "A step of the depth-2, width-8 net on 32 images and one thread: in eager PyTorch, and as `fit` takes it."
     torch.set_num_threads(1)
@@ -133,16 +139,22 @@ def steppers(precision):
     return eager_step, lambda: fast.step(lambda: gradient(x, y)).item()
 
 
+def ten_steps(precision, as_in_fit):
+    with kept_memory() if as_in_fit else contextlib.nullcontext():
+        return [steppers(precision)[as_in_fit]() for _ in range(10)]
+
+
 def step(precision, target, tolerance):
     if precision == "bfloat16" and not has_bfloat16(torch.device("cpu")):
         raise NotMeasured("this processor has no bfloat16")
-    eager, ours = steppers(precision)
+    # A process each: the allocator's settings would otherwise carry over from one side to the other.
+    theirs, mine = (ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(2))
     return Row(
-        baseline=lambda: [eager() for _ in range(5)],
-        flatspeed=lambda: [ours() for _ in range(5)],
-        agree=lambda theirs, mine: np.testing.assert_allclose(mine, theirs, rtol=tolerance),
+        baseline=lambda: theirs.submit(ten_steps, precision, False).result(),
+        flatspeed=lambda: mine.submit(ten_steps, precision, True).result(),
+        agree=lambda expected, found: np.testing.assert_allclose(found, expected, rtol=tolerance),
         target=target,
-        note="five steps of the depth-2, width-8 SkipInit net (200 channels), batch 32, one thread",
+        note="ten steps of the depth-2, width-8 SkipInit net (200 channels), batch 32, one thread",
         repeats=9,
     )
 
