@@ -36,7 +36,8 @@ import flatspeed as fs
 with tempfile.TemporaryDirectory() as store:
     specs = [fs.Spec(**fields) for fields in json.loads(sys.argv[1])]
     measures = ["relative_sharpness", "value_sensitivity"]
-    print(fs.sweep(specs, store=store, measures=measures, device=sys.argv[2], progress=False).to_json(orient="records"))
+    runs = fs.sweep(specs, store=store, measures=measures, progress=False, **json.loads(sys.argv[2]))
+    print(runs.to_json(orient="records"))
 """
 
 
@@ -54,7 +55,9 @@ def same_study(baseline, ours):
     assert abs(np.log(ours.relative_sharpness / baseline.relative_sharpness).mean()) / 2 < np.log(1.35)
 
 
-def group_row(parts, specs, device, target, note):
+def group_row(parts, specs, scale, device, target, note):
+    budget = SIZES[scale].budget  # The measures get what `make paper` gives them at this scale.
+    options = json.dumps({"device": device, "measure_options": budget and {"budget": budget}})
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
     data = str(Path(folder, "data.npz"))
@@ -70,7 +73,7 @@ def group_row(parts, specs, device, target, note):
     ]
     return Row(
         baseline=lambda: script(plain.__file__, data, json.dumps(theirs), device),
-        flatspeed=lambda: script("-c", SWEEP, json.dumps([settings(spec) for spec in specs]), device),
+        flatspeed=lambda: script("-c", SWEEP, json.dumps([settings(spec) for spec in specs]), options),
         agree=same_study,
         target=target,
         note=f"{len(specs)} runs of {specs[0].epochs} epochs, half augmented, five measures, start-up included; {note}",
@@ -90,7 +93,12 @@ def group():
         *base.replace(depth=2, width=8).grid(augment=[False, True]),
     ]
     return group_row(
-        parts, specs, "cpu", 3, f"{base.train_size} CIFAR-10 images, the laptop grid's largest and smallest net"
+        parts,
+        specs,
+        "laptop",
+        "cpu",
+        3,
+        f"{base.train_size} CIFAR-10 images, the laptop grid's largest and smallest net",
     )
 
 
@@ -108,7 +116,7 @@ def group_cuda():
     specs = SIZES["full"].base.replace(epochs=10, lr=0.003).grid(depth=[2, 4], width=[8, 12], augment=[True, False])
     parts = {"train": generated(10_000, rng), "test": generated(2_000, rng)}
     return group_row(
-        parts, specs, "cuda:0", 10, f"full-size nets, 10,000 generated images, {torch.cuda.get_device_name()}"
+        parts, specs, "full", "cuda:0", 10, f"full-size nets, 10,000 generated images, {torch.cuda.get_device_name()}"
     )
 
 
