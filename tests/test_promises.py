@@ -19,6 +19,7 @@ import typer.main
 
 import flatspeed as fs
 from flatspeed.cli.main import app
+from flatspeed.core.seeds import derive
 from flatspeed.runner.opening import open_run
 from flatspeed.runner.sweeping import plan_jobs, work_left
 from flatspeed.training.scoring import score
@@ -106,7 +107,8 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     assert set(runs.status) == {"converged", "budget", "diverged"}
     for run in runs[runs.status != "diverged"].itertuples():
         model, data, _ = open_run(store, run.key, device="cpu")
-        assert score(model, data)["loss"] == pytest.approx(run.train_loss, rel=1e-3)
+        views = derive(run.seed, "final", "train")  # The stream on which the run was scored.
+        assert score(model, data, seed=views)["loss"] == pytest.approx(run.train_loss, rel=1e-3)
 
 
 def test_a_store_of_format_1_is_still_a_cache(tmp_path):

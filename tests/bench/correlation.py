@@ -1,7 +1,5 @@
 """`correlate` against `mbe-eval`, on thirty seeds of the first paper's grid."""
 
-import resource
-import time
 from itertools import product
 
 import numpy as np
@@ -46,11 +44,3 @@ def correlate() -> Row:
 
 
 ROWS = {"correlate": correlate}
-
-if __name__ == "__main__":  # How the cost grows, with the interval.
-    for seeds in (223, 2223):
-        runs, imported = invented_runs(seeds), fs.correlate
-        start = time.process_time()
-        imported(runs, measures="sotl", given=list(GRID))
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        print(f"{len(runs):,} runs: {time.process_time() - start:.2f} s of CPU, {megabytes} MB for the whole process")
