@@ -254,3 +254,13 @@ def test_bad_input_stops_before_anything_is_written(spec, tmp_path, monkeypatch)
     with pytest.raises(fs.FlatspeedError, match="'cuda:99' is not available"):
         fs.sweep(spec, store=tmp_path / "s", device="cuda:99")
     assert not (tmp_path / "s").exists()
+
+
+@pytest.mark.parametrize("model", ["skipinit", "resnet"])
+def test_bfloat16_is_another_run_that_learns_alike(spec, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("flatspeed.training.gradients.has_bfloat16", lambda device: False)
+    specs = spec.replace(model=model, width=1).grid(precision=["float32", "bfloat16"])
+    with pytest.warns(fs.FlatspeedWarning, match="no native bfloat16"):
+        runs = sweep(specs, tmp_path / "s")
+    assert runs.key[0] != runs.key[1] and runs.sotl[0] != runs.sotl[1]
+    assert runs.sotl[1] == pytest.approx(runs.sotl[0], rel=0.05)
