@@ -12,15 +12,18 @@ import math
 import types
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from ..core.errors import FlatspeedError, FlatspeedWarning, choose, real, whole
+from ..core.factories import is_factory
 from ..core.sources import Tensors
 from ..measures.measuring import measure
 from ..measures.registry import Measure, resolve
 from ..measures.subject import FEWEST_BATCHES
+from ..models.shortcuts import shortcuts
 from .building import make_loss, make_model, seen_by
 from .inputs import Examples, Links
 from .opening import load_weights
@@ -106,7 +109,8 @@ def add_measures(
     for name, each in wanted.items():
         values, note = dict.fromkeys(each.columns, math.nan), "the run diverged."
         if result["status"] != "diverged":
-            with warnings.catch_warnings():
+            built_in = each.function is None and not is_factory(spec.model)
+            with warnings.catch_warnings(), shortcuts(model) if built_in else nullcontext():
                 warnings.simplefilter("ignore", FlatspeedWarning)  # The reasons go into the run's note.
                 found = measure(
                     model, data, measures={name: each}, initial=initial if each.needs_initial else None, **options

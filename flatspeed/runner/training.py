@@ -11,14 +11,17 @@ import math
 import os
 import socket
 import time
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..core.evaluation import LossFn
+from ..core.factories import is_factory
 from ..core.seeds import derive
 from ..measures.speed import training_speed
+from ..models.shortcuts import shortcuts
 from ..optim import BasinHopping
 from .building import make_loss, make_model, make_optimizer, seen_by
 from .inputs import Examples, Links
@@ -90,29 +93,30 @@ def train(spec: Spec, links: Links, examples: Examples, run: RunFolder, device: 
     optimizer = make_optimizer(spec, net, examples.sources(spec)["train"], loss_fn)
     model, _ = seen_by(spec, net, examples, "train")
     sets = {part: seen_by(spec, net, examples, part)[1] for part in examples.parts}
-    history = fit(
-        model,
-        examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"],
-        optimizer,
-        test=sets["test"] if spec.monitor_test else None,
-        validation=sets.get("validation"),
-        loss_fn=loss_fn,
-        scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, spec.epochs)
-        if spec.schedule == "cosine"
-        else None,
-        f1=examples.text,
-        device=device,
-        on_epoch=checkpoints,
-        resume=checkpoints.resume,
-        **{
-            name: getattr(spec, name)
-            for name in ("epochs", "batch_size", "stop_loss", "seed", "epoch_evals", "monitor", "precision")
-        },
-    )
-    last = history.iloc[-1]
-    if isinstance(optimizer, BasinHopping) and last["status"] != "converged":
-        optimizer.restore_best()
-    scores: Record = final_scores(spec, net, examples, loss_fn)
+    with nullcontext() if is_factory(spec.model) else shortcuts(model):
+        history = fit(
+            model,
+            examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"],
+            optimizer,
+            test=sets["test"] if spec.monitor_test else None,
+            validation=sets.get("validation"),
+            loss_fn=loss_fn,
+            scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, spec.epochs)
+            if spec.schedule == "cosine"
+            else None,
+            f1=examples.text,
+            device=device,
+            on_epoch=checkpoints,
+            resume=checkpoints.resume,
+            **{
+                name: getattr(spec, name)
+                for name in ("epochs", "batch_size", "stop_loss", "seed", "epoch_evals", "monitor", "precision")
+            },
+        )
+        last = history.iloc[-1]
+        if isinstance(optimizer, BasinHopping) and last["status"] != "converged":
+            optimizer.restore_best()
+        scores: Record = final_scores(spec, net, examples, loss_fn)
     if last["status"] == "diverged":
         scores = dict.fromkeys([*scores, *SPEEDS], math.nan)
     else:
