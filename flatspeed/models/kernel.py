@@ -131,7 +131,7 @@ static void forward(trace *t, const float *image, const block *net, int depth) {
 
 /* Adds to `sums`, given the gradient of the pooled features. */
 static void backward(const trace *t, const vec *of_mean, const reversed *net, block *sums, int depth) {
-  vec g[256 * V] __attribute__((aligned(64))), ga[256 * V] __attribute__((aligned(64))), gh[256 * V] __attribute__((aligned(64)));
+  __attribute__((aligned(64))) vec g[256 * V], ga[256 * V], gh[256 * V]; /* of a block's output, a and h */
   for (int d = depth - 1; d >= 0; d--) {
     block *s = sums + d;
     int side = 16 >> d, rows = side * side;
@@ -161,8 +161,9 @@ static void transpose(void *to, const void *from, int rows, int columns, float s
 }
 
 static void lay_out(block *b, reversed *back, float **w, int inputs) {
-  memset(b->down + 27 * V, 0, sizeof(vec[V]));
-  transpose(b->down, w[1], C, 9 * inputs, 1), transpose(b->inner, w[3], C, C, 1), transpose(b->outer, w[5], C, C, *w[0]);
+  memset(b->down + 27 * V, 0, sizeof(vec[V])); /* for the first block's column of zeros */
+  transpose(b->down, w[1], C, 9 * inputs, 1);
+  transpose(b->inner, w[3], C, C, 1), transpose(b->outer, w[5], C, C, *w[0]);
   FOR(layer, 3) transpose(b->bias[layer], w[2 + 2 * layer], 1, C, layer == 2 ? *w[0] : 1);
   if (!back) return;
   transpose(back->inner, w[3], 1, C * C, 1), transpose(back->outer, w[5], 1, C * C, *w[0]);
