@@ -93,6 +93,8 @@ def main() -> None:
         )
     if asked.action == "publish":
         Results(kept).adopt(results)
+        for study in STUDIES:
+            Results(kept).pack(study, "epochs")
         print(f"Copied the results to {kept.relative_to(ROOT)}.")
     else:
         print(f"Wrote {build(results, scale, out, ROOT / 'paper').relative_to(ROOT)}.")

@@ -79,7 +79,8 @@ SIZES = {
 
 # %% ../../nbs/studies/flatness.ipynb #96657786
 ROWS = {"control": 8, "resnet": 8, "mlp": 16}  # The width of each; all have depth 2 and rate 0.01.
-ON_REQUEST = ("rows",)
+ON_REQUEST = ("rows", *(f"row_{name}" for name in ROWS))
+_ROW_SECONDS = {"skipinit": 2.5e4, "resnet": 2.5e4, "mlp": 2e3}
 
 
 def groups(scale: str) -> list[str]:
@@ -88,10 +89,14 @@ def groups(scale: str) -> list[str]:
     return ["control", "seeds", *list(GROUPS)[1:]]
 
 
+def _rows_of(group: str) -> list[str]:
+    return list(ROWS) if group == "rows" else [group.removeprefix("row_")]
+
+
 def specs(scale: str, group: str) -> list[Spec]:
     "The runs of a group."
-    if choose("group", group, [*groups(scale), *ON_REQUEST]) == "rows":
-        return [_CONTROL.replace(**GROUPS[name], depth=2, width=width, lr=0.01) for name, width in ROWS.items()]
+    if choose("group", group, [*groups(scale), *ON_REQUEST]) in ON_REQUEST:
+        return [_CONTROL.replace(**GROUPS[name], depth=2, width=ROWS[name], lr=0.01) for name in _rows_of(group)]
     size, (name, seeds) = SIZES[scale], ("control", OTHER_SEEDS) if group == "seeds" else (group, 0)
     temperature = size.temperature if name == "sgld" else None
     return size.base.replace(**GROUPS[name], epochs=size.epochs[name], temperature=temperature).grid(
@@ -101,8 +106,10 @@ def specs(scale: str, group: str) -> list[Spec]:
 
 def plan(scale: str, group: str) -> tuple[int, float]:
     "The number of runs in a group, and roughly their core-seconds."
-    count = len(specs(scale, group))
-    return count, count * (1e4 if group == "rows" else SIZES[scale].seconds["control" if group == "seeds" else group])
+    runs = specs(scale, group)
+    if group in ON_REQUEST:
+        return len(runs), sum(_ROW_SECONDS[spec.model] for spec in runs)
+    return len(runs), len(runs) * SIZES[scale].seconds["control" if group == "seeds" else group]
 
 # %% ../../nbs/studies/flatness.ipynb #2eebfca4
 MEASURES = ("pac_bayes_sharpness", "value_sensitivity", "relative_sharpness", "loss_sensitivity")
@@ -139,7 +146,7 @@ def run(
     from flatspeed.runner.provenance import provenance  # Here, so that the report need not import torch.
     from flatspeed.runner.sweeping import sweep
 
-    wanted, budget = specs(scale, group), SIZES["full" if group == "rows" else scale].budget
+    wanted, budget = specs(scale, group), SIZES["full" if group in ON_REQUEST else scale].budget
     if group == "seeds" or (group == "control" and _has_other_seeds(results)):
         group, wanted = "control", specs(scale, "control") + specs(scale, "seeds")
     options = {} if budget is None else {"budget": budget}
@@ -148,8 +155,9 @@ def run(
     )
     if len(failed := runs[runs.status == "failed"]):
         raise FlatspeedError(f"{len(failed)} runs of {group} failed. The first: {failed.note.iloc[0]}")
-    runs, noise = _split_noise(runs.assign(published_group=list(ROWS)) if group == "rows" else runs)
+    runs, noise = _split_noise(runs.assign(published_group=_rows_of(group)) if group in ON_REQUEST else runs)
     epochs = load(store, table="epochs", keys=runs.key[runs.seed == 0])[["key", "epoch", "train_loss", "train_error"]]
     epochs = epochs.astype({"train_loss": "float32", "train_error": "float32"})
-    results.save("flatness", group, provenance(runs, store), runs=runs, epochs=epochs, noise=noise)
+    study = "rows" if group.startswith("row_") else "flatness"
+    results.save(study, group, provenance(runs, store), runs=runs, epochs=epochs, noise=noise)
     return runs

@@ -6,6 +6,7 @@
 __all__ = ['SCALES', 'Results']
 
 # %% ../../nbs/studies/results.ipynb #fb7a852d
+import gzip
 import json
 import os
 from collections.abc import Mapping
@@ -39,17 +40,26 @@ class Results:
 
     def read(self, study: str, table: str = "runs") -> pd.DataFrame:
         "One table, over all saved groups."
-        path = self.folder / f"{study}_{table}.csv"
-        if not path.exists():
+        if not (path := self._path(study, table)).exists():
             raise FlatspeedError(f"{path} is missing. `make paper` writes it.")
         return pd.read_csv(path, low_memory=False, dtype={"key": str}, **_EXACT)
+
+    def _path(self, study: str, table: str) -> Path:
+        packed = self.folder / f"{study}_{table}.csv.gz"
+        return packed if packed.exists() else packed.with_suffix("")
+
+    def pack(self, study: str, table: str) -> None:
+        "Keep a table gzipped from now on, if it is there."
+        if (path := self._path(study, table)).suffix == ".csv" and path.exists():
+            self._write(f"{path.name}.gz", path.read_text("utf-8"))
+            path.unlink()
 
     def save(self, study: str, group: str, provenance: Mapping[str, Any], **tables: pd.DataFrame) -> None:
         "Replace the rows of `group` in each table. The provenance goes last, and marks the group as saved."
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder.parent / f".{self.folder.name}.lock"):
             for table, rows in tables.items():
-                name, rows = f"{study}_{table}.csv", rows.assign(group=group)
+                name, rows = self._path(study, table).name, rows.assign(group=group)
                 if (self.folder / name).exists():
                     kept = self.read(study, table).loc[lambda frame: frame["group"] != group]
                     rows = pd.concat([kept, rows]) if len(kept) else rows
@@ -62,12 +72,15 @@ class Results:
     def adopt(self, other: "Results") -> None:
         "Take every group that `other` has, and keep the rest."
         for study, records in other.provenance().items():
-            names = [path.stem.removeprefix(f"{study}_") for path in sorted(other.folder.glob(f"{study}_*.csv"))]
+            names = [
+                path.name.removeprefix(f"{study}_").partition(".")[0]
+                for path in sorted(other.folder.glob(f"{study}_*.csv*"))
+            ]
             tables = {name: other.read(study, name) for name in names}
             for group, record in records.items():
                 self.save(study, group, record, **{name: rows[rows["group"] == group] for name, rows in tables.items()})
 
     def _write(self, name: str, text: str) -> None:
         beside = self.folder / f".{name}.part"
-        beside.write_text(text, "utf-8")
+        beside.write_bytes(gzip.compress(text.encode(), mtime=0) if name.endswith(".gz") else text.encode())
         os.replace(beside, self.folder / name)

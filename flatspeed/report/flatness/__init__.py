@@ -45,6 +45,13 @@ def _ceiling(sheet: Sheet, control: pd.DataFrame) -> Estimate:
     return ceiling
 
 
+def _full_size_runs(results: Results) -> pd.DataFrame:
+    "The paper's own rows, whether they were trained together or one by one."
+    found = [results.read("flatness").query("group == 'rows'")] if "rows" in results.groups("flatness") else []
+    found += [results.read("rows")] if results.groups("rows") else []
+    return pd.concat(found).drop_duplicates("published_group", keep="last") if found else pd.DataFrame()
+
+
 def write(results: Results, scale: str, sheet: Sheet) -> None:
     "Put study 1 on the sheet."
     saved, bodies = saved_runs(results, scale), [printed_rows()]
@@ -68,5 +75,5 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
         figures.noise(sheet, ours, results.read("flatness", "noise"), choices.THRESHOLD)
         early.write(sheet, ours, history)
         listings.run_tables(sheet, ours)
-    if "rows" in results.groups("flatness"):
-        listings.full_size(sheet, results.read("flatness").query("group == 'rows'"), choices.DECAY)
+    if len(rows := _full_size_runs(results)):
+        listings.full_size(sheet, rows, choices.DECAY)
