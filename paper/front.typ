@@ -74,6 +74,7 @@ The program that typesets this paper computes every result and every verdict in 
     For the first paper, _speed_ is TSE-EMA, _flatness_ is PAC-Bayes sharpness (@flatness), and _the link_ is a positive correlation between slow training and the gap from training to test accuracy.
     A correlation under #margins.tau is negligible, accuracies within #margins.accuracy point are equal, and a change helps if it does so at more than half of the settings.
     Flatness explains a link if the link is there and is negligible at equal sharpness.
+    The claims are about networks that fit their training set, so a group in which over #margins.unfinished of the runs do not leaves its claims undecided, whatever the interval; we added this rule after seeing our augmented runs.
   ]
   The rows are not corrected for their number, so about one interval in twenty may miss.
 ]

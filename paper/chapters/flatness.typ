@@ -115,6 +115,8 @@ In the printed control group (#see("flatness-gap")), #control("Recomputed")
 #let predicts(source) = {
   let groups = fact("flatness-predicts").at(source)
   [speed's interval lies above zero for #or-none(groups.tse_ema), and that of flatness for #or-none(groups.pac_bayes_sharpness)]
+  let reversed = fact("flatness-reversed").at(source)
+  if reversed.tse_ema + reversed.pac_bayes_sharpness != "" [; speed's lies below zero for #or-none(reversed.tse_ema), and that of flatness for #or-none(reversed.pac_bayes_sharpness)]
 }
 Over all six groups of the printed rows, #predicts("Recomputed").
 #if ours [Among the groups that we trained, #predicts("Here").]
@@ -123,6 +125,17 @@ Over all six groups of the printed rows, #predicts("Recomputed").
 #fig("flatness-tau-plot")
 #fig("flatness-gap")
 #tab("flatness-ncmi")
+
+#let along(source) = {
+  let found = fact("flatness-along").at(source)
+  [#found.depth along depth, #found.width along width and #found.rate along the rate, and mean test accuracy goes from #found.shallow in the shallowest networks to #found.deep in the deepest]
+}
+*Which setting carries the link?* A correlation over the whole grid mixes three effects, which need not agree.
+#see("flatness-axes") takes them apart; we added it after seeing our control group.
+In the printed control group, $tau$ of speed and gap is #along("Recomputed").
+#if fact("flatness-control") [In ours it is #along("Here").]
+
+#tab("flatness-axes")
 
 #if ours [
   *Second readings.* The paper's flatness measures can each be read in two ways, and #see("flatness-readings") gives both.

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ...printed.catalogue import published
 from flatspeed.report.flatness import (
+    axes,
     choices,
     claims,
     correlations,
@@ -66,6 +67,7 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
     claims.write(sheet, bodies, study.specs(scale, "control")[0].data.replace("cifar10", "CIFAR-10"))
     outcomes.write(sheet, bodies, choices.THRESHOLD)
     correlations.write(sheet, bodies, ceiling)
+    axes.write(sheet, bodies)
     matched.write(sheet, bodies)
     questions.write(sheet, bodies)
     figures.against_gap(sheet, bodies)
