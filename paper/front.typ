@@ -28,6 +28,8 @@
     Under augmentation, where it reports no link, #augmentation.unfinished of its #augmentation.runs networks had not fitted their training set; over the others, speed and gap have τ~=~#augmentation.at("finished runs").
     #if fact("flatness-control") [
       In our control group on #fact("flatness-setup").data, #link("Here"), and #explains("Here").
+      #let along = fact("flatness-along").Here
+      Taken one setting at a time, that τ is #along.depth along depth, #along.width along width and #along.rate along the rate.
       #if has("flatness-ceiling") [Between the gaps of two seeds of that grid, τ is #fact("flatness-ceiling").text.]
     ] else [We have not trained its control group at this scale.]
   ]
@@ -42,6 +44,7 @@
   We analyse the printed results of both again, and rebuild their experiments.
   #first-study
   #for name in ("functions-summary", "optimizers-summary") { if has(name) [#fact(name) ] }
+  #if has("optimizers-missing") and not has("optimizers-summary") [We have not run the second paper's real tasks.]
   Of #verdicts.values().sum() claims, our runs support #verdicts.supported, contradict #verdicts.contradicted and leave #verdicts.undecided undecided#if verdicts.at("not run") > 0 [; we have no runs for #verdicts.at("not run")].
 ]
 
@@ -74,7 +77,7 @@ The program that typesets this paper computes every result and every verdict in 
     For the first paper, _speed_ is TSE-EMA, _flatness_ is PAC-Bayes sharpness (@flatness), and _the link_ is a positive correlation between slow training and the gap from training to test accuracy.
     A correlation under #margins.tau is negligible, accuracies within #margins.accuracy point are equal, and a change helps if it does so at more than half of the settings.
     Flatness explains a link if the link is there and is negligible at equal sharpness.
-    The claims are about networks that fit their training set, so a group in which over #margins.unfinished of the runs do not leaves its claims undecided, whatever the interval; we added this rule after seeing our augmented runs.
+    The claims are about networks that fit their training set, so where over #margins.unfinished of a group's runs are unfinished, its claims stay undecided whatever the interval; we added this rule after seeing our augmented runs.
   ]
   The rows are not corrected for their number, so about one interval in twenty may miss.
 ]

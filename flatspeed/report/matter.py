@@ -90,6 +90,6 @@ def write(results: Results, sheet: Sheet) -> None:
         )
     produced = provenance(results)
     if len(produced):
-        caption = "What produced our results. Hours are summed over the runs. A + marks a commit with local changes."
+        caption = "What produced our results. Hours are core-hours, without the measuring. A + marks local changes."
         sheet.table("provenance", produced, caption=caption, source=other("recorded when each group was saved"))
     sheet.fact("index", index(sheet))

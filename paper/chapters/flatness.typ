@@ -24,7 +24,7 @@ That lets us examine their conclusions twice, by analysing those rows again and 
 
 *Groups.* The control group trains residual networks without normalisation by SGD, using SkipInit @de2020.
 Each of five other groups changes one thing.
-_Augmentation_ crops each image at random and flips it; digits are not flipped.
+_Augmentation_ crops each image at random and flips it#if run-scale == "demo" [\; digits are not flipped].
 _Logit averaging_ takes the mean output over #setup.views such views @nabarro2021.
 _SGLD_ adds Langevin noise to each step @welling2011.
 _MLP_ has no convolutions, and _ResNet_ has batch normalisation @he2016 @ioffe2015.
@@ -78,6 +78,18 @@ As it depends on the order of the rows, we use the original definition everywher
   #if fact("flatness-undefined") == () [All five measures are defined for every run that did not diverge.] else [
     A correlation leaves such runs out, and the tables give the number that remain.
   ]
+  #let collapsed = fact("flatness-collapsed")
+  #if collapsed.runs > 0 [
+    Of the runs that did not diverge, #collapsed.runs (#collapsed.groups) ended at chance, under #collapsed.accuracy test accuracy. They stay in, with a gap near zero.
+  ]
+
+  #if fact("flatness-unfitted") != "" {
+    notice[
+      *Not every group fitted its training set.* The cap on epochs came far too early for these, whose training errors are in brackets: #fact("flatness-unfitted").
+      There the gap mostly tells how far a run got, and a slower run has a smaller gap for that reason alone.
+      The tables and figures keep these groups. The verdicts and the lists of groups in the text do not draw on them.
+    ]
+  }
 ]
 
 #tab("flatness-overview")
@@ -114,9 +126,11 @@ In the printed control group (#see("flatness-gap")), #control("Recomputed")
 
 #let predicts(source) = {
   let groups = fact("flatness-predicts").at(source)
-  [speed's interval lies above zero for #or-none(groups.tse_ema), and that of flatness for #or-none(groups.pac_bayes_sharpness)]
-  let reversed = fact("flatness-reversed").at(source)
-  if reversed.tse_ema + reversed.pac_bayes_sharpness != "" [; speed's lies below zero for #or-none(reversed.tse_ema), and that of flatness for #or-none(reversed.pac_bayes_sharpness)]
+  let sides(measure) = {
+    let reversed = fact("flatness-reversed").at(source).at(measure)
+    [above zero for #or-none(groups.at(measure))#if reversed != "" [, and below zero for #reversed]]
+  }
+  [speed's interval lies #sides("tse_ema")\; that of flatness lies #sides("pac_bayes_sharpness")]
 }
 Over all six groups of the printed rows, #predicts("Recomputed").
 #if ours [Among the groups that we trained, #predicts("Here").]
@@ -215,6 +229,7 @@ The printed rows of logit averaging call for care: they imply training errors of
   That comparison is partly circular, as the early losses are terms of the final sum.
   Against the final test error it is #means("final test error").
   There, the interval of the difference favours the sum in #error.better of #error.cases cases, and the latest loss in #error.worse.
+  Being the better of the two is not yet being useful: the sum's own interval lies above zero in #error.right of the cases, and below zero in #error.reversed.
 ] else { not-run[the ranking of runs from the start of their training] }
 
 #fig("flatness-early-plot")
@@ -223,6 +238,7 @@ The printed rows of logit averaging call for care: they imply training errors of
 
 #if has("flatness-rows") [
   The most direct check of our reconstruction is to repeat some of the printed rows on all of CIFAR-10, at the paper's sizes (#see("flatness-rows")).
+  We have repeated #fact("flatness-rows-accuracy").len() of the 270.
   Our test accuracy minus the printed one, in points, is #fact("flatness-rows-accuracy").map(row => [#row.points (#row.group)]).join(", ", last: " and ").
   The printed measures are not in the units of their equations, so we convert ours.
   SOTL and SOTL-E become $sqrt(v slash 50\,000)$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.

@@ -27,7 +27,7 @@ def along(runs: pd.DataFrame, measure: str, setting: str) -> float:
 # %% ../../../nbs/report/flatness/axes.ipynb #b55e3683
 def _row(body: Evidence, group: str) -> dict[str, float]:
     return {
-        f"{title} and gap, along: {name}": along(body.of(group), measure, setting)
+        f"{title}, along: {name}": along(body.of(group), measure, setting)
         for measure, title in ((SPEED, "Speed"), (SHARPNESS, "Sharpness"))
         for setting, name in SETTINGS.items()
     }

@@ -88,9 +88,9 @@ def _tau_figure(sheet: Sheet, bodies: Sequence[Evidence], computed: dict[str, pd
         plot.shared_legend(axes, columns=7)
 
 
-def _predicts(table: pd.DataFrame, established: pd.Series) -> dict[str, str]:
-    "For each measure, the groups in which it is `established`."
-    found = table.index[established]
+def _predicts(body: Evidence, established: pd.Series) -> dict[str, str]:
+    "For each measure, the fitted groups in which it is `established`."
+    found = [(group, measure) for group, measure in established.index[established] if body.fitted(group)]
     return {name: listed(GROUPS[group] for group, measure in found if measure == name) for name in MEASURES}
 
 
@@ -131,6 +131,6 @@ def write(sheet: Sheet, bodies: Sequence[Evidence], ceiling: Estimate) -> None:
         covers=["1:T1-3"],
     )
     _tau_figure(sheet, bodies, computed, ceiling)
-    sheet.fact("flatness-predicts", {name: _predicts(table, table["tau_low"] > 0) for name, table in computed.items()})
-    sheet.fact("flatness-reversed", {name: _predicts(table, table["tau_high"] < 0) for name, table in computed.items()})
+    sheet.fact("flatness-predicts", {b.name: _predicts(b, computed[b.name]["tau_low"] > 0) for b in bodies})
+    sheet.fact("flatness-reversed", {b.name: _predicts(b, computed[b.name]["tau_high"] < 0) for b in bodies})
     _discrepancies(sheet, printed, computed["Recomputed"])

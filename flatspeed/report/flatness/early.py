@@ -64,6 +64,8 @@ def _summary(rows: pd.DataFrame) -> dict[str, Any]:
         "latest": [number(value) for value in means["τ: Latest loss"]],
         "better": (rows["τ: Difference, low"] > 0).sum(),
         "worse": (rows["τ: Difference, high"] < 0).sum(),
+        "right": (rows["τ: SOTL so far, low"] > 0).sum(),
+        "reversed": (rows["τ: SOTL so far, high"] < 0).sum(),
         "cases": len(rows),
     }
 

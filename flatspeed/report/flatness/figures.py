@@ -101,6 +101,9 @@ def _strip(axes: Sequence[Axes], runs: pd.DataFrame, heading: str) -> None:
         if not wide:
             ax.xaxis.set_major_locator(MaxNLocator(3))
         ax.yaxis.set_major_locator(MaxNLocator(4))
+        if runs[measure].isna().all():
+            ax.set_xticks([])
+            ax.text(0.5, 0.5, "undefined", ha="center", va="center", transform=ax.transAxes)
         for line in ax.lines:
             line.set_markersize(3)
     axes[0].set_ylabel(f"{heading}\nGap")

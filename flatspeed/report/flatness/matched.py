@@ -87,7 +87,8 @@ def _findings(body: Evidence) -> dict[str, str]:
     def mostly(group: str, column: str) -> bool:
         return share(*lower(body, group, column)).low > 0.5
 
-    helped = {name: mostly(group, SHARPNESS) for group, name in GROUPS.items() if mostly(group, "gen_gap")}
+    groups = [group for group in GROUPS if body.fitted(group) and mostly(group, "gen_gap")]
+    helped = {GROUPS[group]: mostly(group, SHARPNESS) for group in groups}
     return {
         "flatter": listed(name for name, flatter in helped.items() if flatter),
         "not flatter": listed(name for name, flatter in helped.items() if not flatter),

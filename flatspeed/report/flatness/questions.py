@@ -76,7 +76,7 @@ def _fixed_row(body: Evidence, group: str) -> dict[str, Any]:
 
 # %% ../../../nbs/report/flatness/questions.ipynb #4884ee6a
 def _findings(body: Evidence) -> dict[str, Any]:
-    groups = [group for group, _ in body.groups()]
+    groups = [group for group, _ in body.groups() if body.fitted(group)]
     readings = {GROUPS[group]: _reading(*held_fixed(body, group)) for group in groups}
     taus = {GROUPS[group]: without_unfinished(body, group) for group in groups}
     hidden = [name for name, each in taus.items() if each["finished runs"].low > 0 and not each["all runs"].low > 0]
