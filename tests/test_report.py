@@ -60,7 +60,7 @@ def save(results, group, runs):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    "Study 1 from two groups and a full-size row, with a run that diverged and one that did not fit its data."
+    "Study 1 from two groups and two full-size rows, with a run that diverged and one that did not fit its data."
     folder = tmp_path_factory.mktemp("report")
     results = Results(folder / "demo")
     save(results, "control", made_up(flatness.specs("demo", "control") + flatness.specs("demo", "seeds")))
@@ -70,6 +70,7 @@ def built(tmp_path_factory):
     save(results, "logit_averaging", runs)
     row = made_up([flatness.specs("full", "control")[0].replace(depth=2, width=8, lr=0.01)])
     save(results, "rows", row.assign(published_group="control", sotl=20.0))
+    results.save("rows", "row_mlp", {}, runs=row.assign(published_group="mlp", width=16))
     pdf = build(results, "demo", folder / "out", MANUSCRIPT, chapters=["flatness"])
     return results, pdf, json.loads((folder / "out/sheet.json").read_text("utf-8"))
 
@@ -107,8 +108,8 @@ def test_what_went_wrong_or_was_not_run_is_counted(built):
 
 def test_a_full_size_row_stands_beside_the_printed_one(built):
     table = pd.read_csv(built[1].parent / "tables/flatness-rows.csv").set_index("Source")
-    assert table.loc["Printed", "Accuracy"] == 0.7133
-    assert table["SOTL"].tolist() == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
+    assert table.loc["Printed", "Accuracy"].tolist() == pytest.approx([0.7133, 0.5071])
+    assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
 
 
 @pytest.mark.parametrize(("sign", "verdict"), [(1, "supported"), (-1, "contradicted"), (0, "undecided")])
@@ -163,3 +164,14 @@ def test_the_manuscript_cannot_drop_a_result_or_invent_one(body, message, tmp_pa
     with pytest.raises(FlatspeedError, match=message):
         typeset(sheet, manuscript(tmp_path, body))
     assert not (sheet.out / "paper.pdf").exists()
+
+
+def test_the_committed_results_are_the_whole_of_the_first_study():
+    results = Results(MANUSCRIPT / "results" / "laptop")
+    runs = saved_runs(results, "laptop")  # Refuses runs whose settings are not the study's.
+    assert runs.groupby("seed").size().to_dict() == {0: 270, 1: 45, 2: 45}
+    main = runs[runs["seed"] == 0].set_index("key")
+    losses = results.read("flatness", "epochs").groupby("key")["train_loss"]
+    assert losses.size().to_dict() == main["epochs_run"].to_dict()
+    speeds = main.loc[main["status"] != "diverged", "sotl"]
+    np.testing.assert_allclose(losses.sum()[speeds.index], speeds, rtol=1e-5)

@@ -98,7 +98,8 @@ def main() -> None:
         print(f"Copied the results to {kept.relative_to(ROOT)}.")
     else:
         print(f"Wrote {build(results, scale, out, ROOT / 'paper').relative_to(ROOT)}.")
-    if (asked.action, scale) == ("report", "laptop"):  # The README's figure.
+    if (asked.action, scale) == ("report", "laptop"):  # What the README shows and links to.
+        shutil.copy(out / "paper.pdf", ROOT / "paper" / "paper.pdf")
         shutil.copy(out / "figures" / "flatness-gap.svg", ROOT / "docs" / "measures-against-gap.svg")
 
 

@@ -68,7 +68,7 @@ SIZES = {
         _CONTROL.replace(train_size=600, width_unit=2, batch_size=16),
         _GRID,
         epochs=_by_group(600, 220, 70, 400, 600, 250),
-        seconds=_by_group(70, 100, 115, 95, 25, 75),
+        seconds=_by_group(26, 39, 60, 44, 17, 81),
         temperature=1e-3,
         budget=16_384,
     ),

@@ -135,10 +135,11 @@ In the printed control group (#see("flatness-gap")), #control("Recomputed")
 Over all six groups of the printed rows, #predicts("Recomputed").
 #if ours [Among the groups that we trained, #predicts("Here").]
 
-#tab("flatness-tau")
 #fig("flatness-tau-plot")
+#tab("flatness-tau")
 #fig("flatness-gap")
 #tab("flatness-ncmi")
+#place.flush()
 
 #let along(source) = {
   let found = fact("flatness-along").at(source)
@@ -170,7 +171,7 @@ Every group repeats the control's grid, so each run has a partner with the same 
 If flatness drives generalisation, a change that shrinks the gap should also flatten the minimum, and the first and the last of the table's three counts should be high together.
 #let helped(source) = {
   let groups = fact("flatness-helped").at(source)
-  if groups.values().all(names => names == "") [the smaller gap holds for no group] else [
+  if groups.values().all(names => names == "") [the smaller gap holds for no group that fitted its training set] else [
     both hold for #or-none(groups.flatter), and the smaller gap alone for #or-none(groups.at("not flatter"))]
 }
 Say that an effect holds if the exact interval of its share of the settings lies above one half.
@@ -256,5 +257,6 @@ The printed rows of logit averaging call for care: they imply training errors of
 - Every correlation rests on one seed for each setting.#if has("flatness-ceiling") [ The ceiling was measured in the control group only, and may differ in the others.]
 - The intervals treat a grid's networks as a sample. They are a fixed set that shares hyperparameters and one test set, so an interval does not cover other grids or other data.
 - A partial correlation holds fixed only what was measured. Noise or rounding in the sharpness leaves some flatness uncontrolled, which favours a remaining link. Nor is a lost link proof of a cause: one hyperparameter can move speed, flatness and gap together.
+- The paper gives no temperature for SGLD, and what SGLD does depends on it. Our verdicts on that group hold for the one that we chose.
 - Both flatness measures change when a network's layers are rescaled, although its function does not @dinh2017. Comparisons between architectures deserve the least trust.
 - Our networks and optimizer settings are a reconstruction. Where our runs and the printed rows disagree, the cause may lie there#if run-scale != "full" [, or in our smaller scale].

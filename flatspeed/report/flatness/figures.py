@@ -54,10 +54,11 @@ def curves(sheet: Sheet, ours: Evidence, history: pd.DataFrame) -> None:
         plot.shared_legend(axes)
 
 
-def _three(rows: pd.DataFrame) -> pd.DataFrame:
-    "The rows of the first, the middle and the last run."
-    keys = rows["key"].unique()
-    return rows[rows["key"].isin([keys[0], keys[len(keys) // 2], keys[-1]])]
+def _three(groups: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    "The first, middle and last of the settings that most groups have, so that one legend serves all."
+    counts = pd.concat([rows[GRID].drop_duplicates() for rows in groups]).groupby(GRID).size()
+    shared = counts[counts == counts.max()].index.to_frame(index=False)
+    return shared.iloc[[0, len(shared) // 2, -1]].drop_duplicates()
 
 
 def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) -> None:
@@ -67,7 +68,7 @@ def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) 
         return
     columns = min(3, len(groups))
     caption = (
-        "Training error under Gaussian noise on the weights, with two standard errors, for the networks at the ends "
+        "Training error under Gaussian noise on the weights, with two standard errors, for networks near the ends "
         "and the middle of the grid. PAC-Bayes sharpness is 1/σ² at the σ where a curve crosses the grey line."
     )
     with sheet.figure(
@@ -80,7 +81,9 @@ def noise(sheet: Sheet, ours: Evidence, curves: pd.DataFrame, threshold: float) 
         sharey=True,
     ) as axes:
         for ax, (name, rows) in zip(axes, groups.items(), strict=False):
-            rows = _three(rows.sort_values(GRID, kind="stable"))
+            rows = _three(list(groups.values())).merge(rows, on=GRID)
+            if rows.empty:
+                continue
             names = [
                 f"depth {depth}, width {width}, rate {lr:g}" for depth, width, lr in rows[GRID].itertuples(index=False)
             ]
