@@ -1,4 +1,4 @@
-"""A sweep on the C kernel against the same sweep with no compiler."""
+"""A sweep on the compiled shortcuts against the same sweep with no compiler."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +8,14 @@ import pandas as pd
 import pytest
 
 import flatspeed as fs
-from flatspeed.models import kernel
+from flatspeed.models import compiling
 
 
 @pytest.fixture
 def forget_compiled():
     def forget():
-        kernel._library.cache_clear()
-        kernel._warn_once.cache_clear()
+        compiling.compiled.cache_clear()
+        compiling._warn_once.cache_clear()
 
     forget()
     yield forget
@@ -30,6 +30,8 @@ def test_without_a_compiler_a_sweep_warns_and_gives_the_same_numbers(tmp_path, m
     base = fs.Spec(data=str(tmp_path / "data.npz"), model="skipinit", width=4, width_unit=2, epochs=2, batch_size=8)
     specs = [base, base.replace(augment=True, views=2), base.replace(optimizer="sam")]
     specs += [base.replace(optimizer="nig-mbh", radius=0.1, local_steps=2)]
+    specs += [base.replace(model="resnet", optimizer="sam"), base.replace(model="resnet8", model_options={"width": 8})]
+    specs += [specs[-1].replace(optimizer="nim-mpbh", radius=0.1, local_steps=2)]
 
     def sweep(store):
         with ThreadPoolExecutor(1) as here:

@@ -8,38 +8,18 @@ __all__ = ['Kernel']
 # %% ../../nbs/models/kernel.ipynb #78d4d118
 import ctypes
 import functools
-import os
-import shlex
-import subprocess
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.errors import warn
+from .compiling import address, compiled
 from .nets import ConvNet, SkipInitBlock
 
 # %% ../../nbs/models/kernel.ipynb #e11ff21d
 _PRODUCTS = r"""
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-typedef float vec __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int bits __attribute__((vector_size(32)));
 #define V (C / 8)             /* vectors in a row */
 #define TILE (V == 4 ? 2 : 4) /* rows in a tile: AVX2 has 16 registers */
-#define FOR(i, n) for (int i = 0; i < (n); i++)
-#define UNROLL(i, n) _Pragma("GCC unroll 4") FOR(i, n)
-#define INLINE static inline __attribute__((always_inline))
-#define RELU(x) ((vec)((bits)(x) & ~((x) < 0)))         /* NaN passes, so that divergence shows */
-#define WHERE_ON(x, g) ((vec)((bits)(g) & ~((x) <= 0))) /* a gradient, back through the ReLU that gave x */
-#ifdef __AVX2__
-#define HOLD(x) __asm__("" : "+x"(x)) /* in a register, or the compiler reads x from memory for each use */
-#else
-#define HOLD(x)
-#endif
 
 /* A matrix whose entry (p, j) is at[p * down + j * across]. */
 typedef struct { const float *at; int rows, columns, down, across; } matrix;
@@ -226,29 +206,10 @@ int run(const float *images, int count, int views, int depth, int classes, float
 
 # %% ../../nbs/models/kernel.ipynb #b218f95f
 @functools.cache
-def _warn_once(cause: str) -> None:
-    warn(f"Narrow SkipInit nets train several times faster with a C compiler, and none works here ({cause}).")
-
-
-@functools.cache
-def _library(channels: int) -> ctypes.CDLL | None:
-    compiler = os.environ.get("CC") or "cc"
-    flags = f"-O2 -ftree-vectorize -march=native -ffp-contract=fast -shared -fPIC -DC={channels} -x c - -lm -o".split()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = str(Path(folder) / "kernel.so")
-        try:
-            command = [*shlex.split(compiler), *flags, path]
-            subprocess.run(command, input=(_PRODUCTS + _IMAGE + _BATCH).encode(), capture_output=True, check=True)
-            return ctypes.CDLL(path)
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
-            _warn_once(f"{compiler}: {getattr(error, 'strerror', None) or 'the kernel did not build'}")
-            return None
+def _source(channels: int) -> str:
+    return f"#define C {channels}\n{_PRODUCTS}{_IMAGE}{_BATCH}"
 
 # %% ../../nbs/models/kernel.ipynb #bcaa560a
-def _address(tensor: Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(tensor.data_ptr())
-
-
 def _addresses(tensors: list[Tensor]) -> Any:
     return (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
 
@@ -272,11 +233,11 @@ class Kernel:
         fits = images.ndim in (4, 5) and images.shape[-3:] == (3, 32, 32) and images.numel() > 0
         if not (self.suits and fits and images.is_cpu and images.dtype == torch.float32):
             return None
-        if (library := _library(self.channels)) is None:
+        if (library := compiled(_source(self.channels))) is None:
             return None
         images, logits = images.contiguous(), images.new_empty(len(images), self.classes)
         sizes = (len(images), images.shape[1] if images.ndim == 5 else 1, self.depth, self.classes)
-        done = library.run(_address(images), *sizes, _addresses(self.weights), _address(logits), *training)
+        done = library.run(address(images), *sizes, _addresses(self.weights), address(logits), *training)
         return logits if done else None
 
     def logits(self, images: Tensor) -> Tensor | None:
@@ -288,7 +249,7 @@ class Kernel:
         if labels.dtype != torch.int64 or labels.shape != images.shape[:1] or not labels.is_cpu:
             return None
         labels, loss = labels.contiguous(), torch.empty((), dtype=torch.float32, device="cpu")
-        if self._run(images, _address(labels), _addresses(self.grads), _address(loss)) is None:
+        if self._run(images, address(labels), _addresses(self.grads), address(loss)) is None:
             return None
         for weight, grad in zip(self.weights, self.grads, strict=True):
             weight.grad = grad

@@ -5,41 +5,57 @@
 # %% auto #0
 __all__ = ['shortcuts']
 
-# %% ../../nbs/models/shortcuts.ipynb #94f2252c
+# %% ../../nbs/models/shortcuts.ipynb #fd4b4601
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .fused import can_fuse, fused_logits
 from .kernel import Kernel
 from .nets import ConvNet, LogitAverage
+from .packed import packed_logits
 
-# %% ../../nbs/models/shortcuts.ipynb #c6163bea
-def _forward(kernel: Kernel, model: nn.Module, images: Tensor) -> Tensor:
-    plain = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or model._forward_hooks
-    logits = None if plain else kernel.logits(images)
+# %% ../../nbs/models/shortcuts.ipynb #8005f492
+def _stands_aside(model: nn.Module) -> bool:
+    measuring = (torch.is_grad_enabled() and not model.training) or model._forward_hooks
+    return bool(measuring or torch.is_autocast_enabled("cpu"))
+
+
+def _on_kernel(kernel: Kernel, model: nn.Module, images: Tensor) -> Tensor:
+    logits = None if torch.is_grad_enabled() or _stands_aside(model) else kernel.logits(images)
     return type(model).forward(model, images) if logits is None else logits
 
-# %% ../../nbs/models/shortcuts.ipynb #475916b9
-def _first_token(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    plain = (module.training and module.dropout.p) or module._forward_hooks
-    return inputs if plain else tuple(each[:, :1] for each in inputs)
+
+def _fused(net: nn.Module, images: Tensor) -> Tensor:
+    logits = None if _stands_aside(net) else fused_logits(net, images)
+    return type(net).forward(net, images) if logits is None else logits
 
 
+def _packed(model: nn.Module, **inputs: Tensor) -> Any:
+    logits = None if _stands_aside(model) else packed_logits(model, inputs)
+    return type(model).forward(model, **inputs) if logits is None else SimpleNamespace(logits=logits)
+
+# %% ../../nbs/models/shortcuts.ipynb #a74874c3
 @contextmanager
 def shortcuts(model: nn.Module) -> Iterator[None]:
     "Let `model`, which is on its device, take the shortcut that it has, if any."
     net: Any = model.net if type(model) is LogitAverage else model
-    with ExitStack() as undo:
-        if type(net) is ConvNet and (kernel := Kernel(net)).suits:
-            added = {"forward": partial(_forward, kernel, model), "cross_entropy_gradient": kernel.gradient}
-            vars(model).update(added)
-            for name in added:
-                undo.callback(vars(model).pop, name)
-        elif type(net).__name__ == "BertForSequenceClassification":
-            after_attention = net.bert.encoder.layer[-1].attention.output
-            undo.enter_context(after_attention.register_forward_pre_hook(_first_token))
+    owner, added = net, dict[str, Any]()
+    if type(net) is ConvNet and (kernel := Kernel(net)).suits:
+        owner = model
+        added = {"forward": partial(_on_kernel, kernel, model), "cross_entropy_gradient": kernel.gradient}
+    elif can_fuse(net):
+        added = {"forward": partial(_fused, net)}
+    elif type(net).__name__ == "BertForSequenceClassification":
+        added = {"forward": partial(_packed, net)}
+    vars(owner).update(added)
+    try:
         yield
+    finally:
+        for name in added:
+            del vars(owner)[name]
