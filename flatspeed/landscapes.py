@@ -7,6 +7,7 @@ __all__ = ['Array', 'Domain', 'Value', 'LANDSCAPES', 'Landscape', 'as_points', '
 
 # %% ../nbs/landscapes.ipynb #eb0df520
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -197,7 +198,7 @@ def _own(function: Callable[..., Any], domain: Domain) -> Landscape:
     probe, failures = np.random.default_rng(0).uniform(low, high, (5, 2)), []
     for value, gradient in candidates:
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):  # A wrong way may warn first.
                 value(*probe.T), gradient(probe)
         except Exception as error:  # The function is the user's: any error means "not this way".
             failures.append(error)

@@ -42,7 +42,7 @@ def test_without_a_compiler_a_sweep_warns_and_gives_the_same_numbers(tmp_path, m
     compiled = sweep("compiled")
     forget_compiled()
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
-    with pytest.warns(fs.FlatspeedWarning, match="faster with a C compiler.*no-such-compiler") as caught:
+    with pytest.warns(fs.FlatspeedWarning, match="faster on a CPU with a C compiler.*no-such-compiler") as caught:
         plain = sweep("plain")
     assert len(caught) == 1 and plain.notna().all(axis=None)
     pd.testing.assert_frame_equal(compiled, plain, rtol=1e-3)

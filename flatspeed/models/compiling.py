@@ -43,7 +43,7 @@ typedef int alias __attribute__((may_alias));
 # %% ../../nbs/models/compiling.ipynb #68be76f0
 @functools.cache
 def _warn_once(cause: str) -> None:
-    warn(f"The built-in convolutional nets train much faster with a C compiler, and none works here ({cause}).")
+    warn(f"Built-in models train much faster on a CPU with a C compiler, and none works here ({cause}).")
 
 
 @functools.cache

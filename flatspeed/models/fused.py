@@ -140,8 +140,9 @@ def layer(
 ) -> Tensor:
     """ReLU(then(convolution) + skip), where `then` is a bias or a BatchNorm.
 
-    `x` is (image, row, column, channel) and `weight` (output, row, column, input), in float32 on the CPU. The outputs are
-    a multiple of eight. A gradient needs the same of the inputs, if it is to reach `x`, and a BatchNorm that is training.
+    `x` is (image, row, column, channel) and `weight` (output, row, column, input), in float32 on the CPU. The
+    output channels must be a multiple of eight, and so must the input channels if `x` is to get a gradient.
+    A BatchNorm passes a gradient only in training mode.
     """
     gain, shift, norm = (None, then, None) if isinstance(then, Tensor) else (then.weight, then.bias, then)
     output: Tensor = _Layer.apply(x, weight, gain, shift, skip, stride, norm)
