@@ -111,6 +111,15 @@ def plan(scale: str, group: str) -> tuple[int, float]:
         return len(runs), sum(_ROW_SECONDS[spec.model] for spec in runs)
     return len(runs), len(runs) * SIZES[scale].seconds["control" if group == "seeds" else group]
 
+# %% ../../nbs/studies/flatness.ipynb #61859018
+def _for_this_machine(spec: Spec) -> Spec:
+    from flatspeed.core.devices import pick_device
+    from flatspeed.training.gradients import has_bfloat16
+
+    device = pick_device(os.environ.get("FLATSPEED_DEVICE"))
+    faster = spec.model != "mlp" and device.type == "cpu" and has_bfloat16(device)
+    return spec.replace(precision="bfloat16") if faster else spec
+
 # %% ../../nbs/studies/flatness.ipynb #2eebfca4
 MEASURES = ("pac_bayes_sharpness", "value_sensitivity", "relative_sharpness", "loss_sensitivity")
 _NOISE = "error_under_noise"
@@ -149,6 +158,8 @@ def run(
     wanted, budget = specs(scale, group), SIZES["full" if group in ON_REQUEST else scale].budget
     if group == "seeds" or (group == "control" and _has_other_seeds(results)):
         group, wanted = "control", specs(scale, "control") + specs(scale, "seeds")
+    if group in ON_REQUEST and executor is None:  # A cluster's processors are not known here.
+        wanted = [_for_this_machine(spec) for spec in wanted]
     options = {} if budget is None else {"budget": budget}
     runs = sweep(
         wanted, store=store, executor=executor, measures=[*MEASURES, error_under_noise], measure_options=options
