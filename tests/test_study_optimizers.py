@@ -126,6 +126,7 @@ def save_invented(results, scale, group):
         epochs.append(pd.DataFrame(curve | {"validation_error": 1 - validation}))
         found = {"relative_sharpness": 900 / (1 + sam), "sotl": 5 + sam, "gen_gap": 0.1, "train_loss": 0.1}
         found |= {"loss_sensitivity": 0.2, "weight_norm": 30, "relative_sharpness_se": 20}
+        found |= {"train_error": 0.05, "test_loss": 0.5}
         found = {name: value * (1 + wobble) for name, value in found.items()} | {f"test_{task.metric}": score}
         diverged = (spec.optimizer, spec.seed, setting) == ("nim", 0, "tuned")
         row = {"key": key, "setting": setting, "status": "diverged" if diverged else "budget", "chance": 0.1}

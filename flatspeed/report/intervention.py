@@ -25,7 +25,7 @@ from flatspeed.report.optimizers_blocks import (
     source_of,
 )
 from .sheet import Sheet
-from .verdicts import interval, number
+from .verdicts import number
 from ..studies.results import Results
 
 # %% ../../nbs/report/intervention.ipynb #85c79177
@@ -47,6 +47,7 @@ OUTCOMES = {
 _CHECKS = {
     "loss_sensitivity": Outcome("Loss sensitivity", True, "more sensitive", "less sensitive"),
     "weight_norm": Outcome("Weight norm", True, "larger weights", "smaller weights"),
+    "train_error": Outcome("Training error", False, "fits worse", "fits better"),
 }
 
 
@@ -83,7 +84,7 @@ def tally(found: pd.DataFrame) -> dict[str, object]:
     return {
         "cases": len(cases),
         "unmeasured": int(sharpness["low"].isna().sum()),
-        "which": "; ".join(f"on {block}: {listed(optimizers)}" for block, optimizers in blocks),
+        "which": "; ".join(f"on {block} with {listed(optimizers)}" for block, optimizers in blocks),
         **{name: {word: int((rows == word).sum().sum()) for word in words} for name, rows in subsets.items()},
     }
 
@@ -127,7 +128,7 @@ def _draw(ax: Axes, found: pd.DataFrame, name: str) -> None:
 
 # %% ../../nbs/report/intervention.ipynb #c207c849
 def _write_levels(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
-    headings = {"train_loss": "Training loss"} | {name: each.label for name, each in (OUTCOMES | _CHECKS).items()}
+    headings = {name: each.label for name, each in (OUTCOMES | _CHECKS).items()}
     medians = {
         f"{block.title}, {block.setting}": _arms(block).groupby("optimizer", observed=True)[list(headings)].median()
         for block in blocks
@@ -140,16 +141,6 @@ def _write_levels(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
         formats={"Sharpness": ",.0f", "SOTL": ".2f", "Weight norm": ".1f"},
         appendix=True,
     )
-
-
-def _equal_steps(found: pd.DataFrame) -> list[dict[str, str]]:
-    "For each task: the effects of SAM at an equal number of steps, as text."
-    own = found[(found["optimizer"] == EQUAL_STEPS) & found["outcome"].isin(OUTCOMES)]
-    tasks: dict[str, dict[str, str]] = {}
-    for row in own.itertuples():
-        text = interval(row.effect, row.low, row.high, ".2f" if OUTCOMES[row.outcome].ratio else ".3f")
-        tasks.setdefault(row.block, {"task": row.block})[row.outcome] = text
-    return list(tasks.values())
 
 
 def write(results: Results, scale: str, sheet: Sheet) -> None:
@@ -166,7 +157,7 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
     sheet.fact(
         "intervention-precision", "; ".join(f"{number(error, '.0%')} on {title}" for title, error in errors.items())
     )
-    sheet.fact("intervention-equal-steps", _equal_steps(found))
+    sheet.fact("intervention-equal-steps", tally(found[found["optimizer"] == EQUAL_STEPS]))
     _write_effects(sheet, found, base, scale)
     _write_levels(sheet, blocks, scale)
     shown = base if len(base) <= 4 else [block for block in base if block.main]

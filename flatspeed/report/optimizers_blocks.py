@@ -68,7 +68,7 @@ class Block:
     @property
     def title(self) -> str:
         "The task and the model."
-        return f"{self.task.title}, {model_name(self.model)}"
+        return f"{self.task.title} ({model_name(self.model)})"
 
     @property
     def score_name(self) -> str:

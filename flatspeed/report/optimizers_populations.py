@@ -28,9 +28,9 @@ SET_SIZE = 50
 LOSS_MARGIN = 1.1  # Training losses within this factor count as equal.
 
 
-def sets_of(block: Block, chosen_on: str) -> pd.DataFrame:
+def sets_of(block: Block, chosen_on: str, size: int = SET_SIZE) -> pd.DataFrame:
     "Each optimizer's SetA and SetB, the latter by the column `chosen_on`."
-    return populations(block.checkpoints, metric=chosen_on, by="optimizer", size=SET_SIZE)
+    return populations(block.checkpoints, metric=chosen_on, by="optimizer", size=size)
 
 
 def _b_against_a(sets: pd.DataFrame, metric: str, margin: float | None = None) -> pd.DataFrame:
@@ -63,9 +63,9 @@ def valid_way(block: Block) -> pd.DataFrame:
     return _b_against_a(sets_of(block, "validation_score"), "score", block.task.margin)
 
 
-def pooled(block: Block, *, on_loss: bool = False) -> Estimate:
+def pooled(block: Block, *, on_loss: bool = False, size: int = SET_SIZE) -> Estimate:
     "SetB minus SetA in test score, or in log training loss, averaged over the optimizers. The unit is the seed."
-    sets = sets_of(block, "validation_score")
+    sets = sets_of(block, "validation_score", size)
     values = np.log(sets["train_loss"].where(sets["train_loss"] > 0)) if on_loss else sets["score"]
     means = values.groupby([sets["seed"], sets["population"]]).mean().unstack()
     return paired_difference(means["SetB"], means["SetA"])
@@ -148,17 +148,17 @@ def _write_architectures(sheet: Sheet, others: Sequence[Block], scale: str) -> N
         )
 
 # %% ../../nbs/report/optimizers_populations.ipynb #1481c0cf
-def _judge(blocks: Sequence[Block], *, on_loss: bool = False) -> tuple[str, str]:
+def _judge(blocks: Sequence[Block], size: int, *, on_loss: bool) -> dict[str, str]:
     "The measurement in words, and the verdict."
     words, verdicts = [], []
     for block in blocks:
-        value, low, high, _ = pooled(block, on_loss=on_loss)
+        value, low, high, _ = pooled(block, on_loss=on_loss, size=size)
         verdicts.append(within(low, high, math.log(LOSS_MARGIN) if on_loss else block.task.margin))
         if on_loss:
             value, low, high = map(math.exp, (value, low, high))
         shown = interval(value, low, high, ".2f" if on_loss else ".3f")
         words.append(f"{block.task.title if block.main else block.title}: {shown}")
-    return "; ".join(words), agreed(verdicts)
+    return {"measured": "; ".join(words), "verdict": agreed(verdicts)}
 
 
 def _write_claims(sheet: Sheet, tuned: Sequence[Block], others: Sequence[Block]) -> None:
@@ -169,15 +169,16 @@ def _write_claims(sheet: Sheet, tuned: Sequence[Block], others: Sequence[Block])
         "architectures": ("SetA scores as well as SetB on other architectures too", others, "optimizers-sets-base"),
     }
     for name, (text, blocks, see) in claims.items():
-        words, verdict = _judge(blocks, on_loss=name == "loss")
-        sheet.fact(f"optimizers-claim-{name}", {"measured": words, "verdict": verdict})
+        sets, single = (_judge(blocks, size, on_loss=name == "loss") for size in (SET_SIZE, 1))
+        sheet.fact(f"optimizers-claim-{name}", {"sets": sets, "single": single})
+        words = f"{sets['measured']}. With one checkpoint from each run, {single['measured']}" if blocks else ""
         sheet.claim(
             2,
             text,
             printed=evidence[name],
             rows=evidence["means"] if name == "architectures" else "",
             measured=words and f"{'SetB / SetA' if name == 'loss' else 'SetB − SetA'}. {words}",
-            verdict=verdict,
+            verdict=agreed([sets["verdict"], single["verdict"]]),
             see=see if blocks else None,
         )
 

@@ -75,7 +75,7 @@ def printed_cells() -> pd.DataFrame:
 
 # %% ../../nbs/report/optimizers_printed.ipynb #6f3b760a
 def _rejections(tests: pd.DataFrame) -> str:
-    return f"p < {LEVEL} in {(tests['p'] < LEVEL).sum()} of {len(tests)} tests"
+    return f"p\u00a0<\u00a0{LEVEL} in {(tests['p'] < LEVEL).sum()} of {len(tests)} tests"
 
 
 def printed_evidence() -> dict[str, str]:

@@ -47,6 +47,11 @@ A change is _established_ if it survives that correction. One that does not may 
     Noise of a fixed size disturbs large weights less, so a network can look flatter merely by growing @dinh2017.
     The weights' norm rose in #some(flat.at("larger weights")) of the flatter cases.
     A second measure, the loss under noise of standard deviation 0.01, fell in #some(flat.at("less sensitive")) and rose in #some(flat.at("more sensitive"))\; it includes the training loss itself.
+    #if flat.at("fits worse") > 0 [
+
+      *Flatter, or less fitted?* In #flat.at("fits worse") of the #flat.flatter flatter cases the network also has a higher training error.
+      Noise cannot push the error past chance, so the nearer a network already is to chance, the more noise it takes to add 0.1: such a network can read as flatter merely for having learnt less.
+    ]
 
     *Was the flatter network faster?*
     It was faster in #some(flat.faster) of those cases and slower in #some(flat.slower).
@@ -73,13 +78,13 @@ A change is _established_ if it survives that correction. One that does not may 
   #if all.sharper > 0 [
     *The other direction.* A common cause also predicts that a network made sharper is slower and has a larger gap.
     Of the sharper cases, training was slower in #some(tally.sharper.slower) and faster in #some(tally.sharper.faster)\; the gap widened in #some(tally.sharper.at("larger gap")) and narrowed in #some(tally.sharper.at("smaller gap")).
-    This is weak evidence, since a run that is merely less far along can look sharper by this measure.
+    This is weak evidence, since the measure also depends on how far along a run is.
   ]
 
   *SAM, step for step.* This is the cleanest comparison, because only the direction of each step differs.
-  #for each in fact("intervention-equal-steps") [
-    On #each.task, it multiplies the sharpness by #each.relative_sharpness and SOTL by #each.sotl, and changes the gap by #each.gen_gap and the test score by #each.score.
-  ]
+  #let (cases, all: sam) = fact("intervention-equal-steps")
+  Of #cases #if cases == 1 [task] else [tasks], the network ended flatter on #some(sam.flatter) and sharper on #some(sam.sharper).
+  It trained faster on #some(sam.faster) and slower on #some(sam.slower)\; its gap narrowed on #some(sam.at("smaller gap")) and widened on #some(sam.at("larger gap"))\; its test score rose on #some(sam.at("better score")) and fell on #some(sam.at("worse score")).
 
   *Over all cases,* flatter or not, training was faster in #some(all.faster) and slower in #some(all.slower), and the test score was better in #some(all.at("better score")) and worse in #some(all.at("worse score")).
 

@@ -9,9 +9,13 @@
   found.map(name => [“#name” in #verdicts.at(name)]).join(", ", last: " and ")
 }
 
+// The finding on the whole sets, and then on one checkpoint from each run.
 #let judged(name, yes, no) = {
-  let claim = fact("optimizers-claim-" + name)
-  [#by-verdict(claim.verdict, yes, no, [the intervals do not settle it]) (#claim.measured)]
+  let (sets, single) = fact("optimizers-claim-" + name)
+  let open = [the intervals do not settle it]
+  [#by-verdict(sets.verdict, yes, no, open) (#sets.measured). ]
+  let again = if single.verdict == sets.verdict [the same holds] else { by-verdict(single.verdict, yes, no, open) }
+  [With one checkpoint from each run, #again (#single.measured)]
 }
 
 = Optimizers on real tasks, as populations <optimizers>
@@ -62,7 +66,7 @@ What is neither different nor equivalent is _undecided_.
   #if fact("optimizers-near-chance") == "" [
     Every optimizer learns every task that was run: the 95% interval of its mean score lies above chance.
   ] else [
-    On #fact("optimizers-near-chance"), at least one optimizer is not clearly above chance, so comparisons there say little.
+    The 95% interval of an optimizer's mean score lies above chance, except for #fact("optimizers-near-chance").
   ]
   #if fact("optimizers-diverged") > 0 [
     Of the runs, #fact("optimizers-diverged") diverged. They have no final score and are left out of the means, which flatters an unstable optimizer.
@@ -78,6 +82,15 @@ What is neither different nor equivalent is _undecided_.
     A gain after tuning belongs to the optimizer together with the rate that its trials chose.
   ]
   For a sense of size, tuning itself moved the mean score of all eight by: #fact("optimizers-tuning-gain").
+  #let tuning = fact("optimizers-tuning-effect")
+  It raised an optimizer's test score in #tuning.raised cases and lowered it in #tuning.lowered\; in the rest the score is that of the base setting.
+  #let repeated = fact("optimizers-repeated")
+  #if repeated.runs > 0 [
+
+    The eight optimizers are not eight independent trials.
+    NiM-BH follows NiM's path and differs only in ending at its best point, and a Metropolis rule that rejects no hop is plain basin hopping.
+    So #repeated.runs of the #repeated.of base runs end exactly as another optimizer's run on that seed does.
+  ]
 
   #fig("optimizers-curves-base")
   #tab("optimizers-scores")
@@ -110,6 +123,9 @@ The printed numbers also disagree with each other in places (#see("optimizers-er
   Then we ask again in a way that can be answered.
   SetB is chosen on validation data, as a user would have to choose it, and each run gives one number: the mean test score of its SetB checkpoints minus that of its SetA checkpoints.
   #see("optimizers-sets") has both analyses side by side. The valid one gives #tallied(sets.verdicts, "SetB better", "SetA better") of the cases.
+
+  Sets that share most of their members can hardly differ.
+  After seeing how much ours do, we made the test of each claim stricter: its verdict must also hold when a run gives each set only its one best checkpoint.
   Averaged over the optimizers, with the seed as the unit,
   #judged("score", [the difference lies within the margin, as the paper claims], [the two sets differ by more than the margin, against the paper's claim]).
 
@@ -152,9 +168,15 @@ The test on runs does so in #simulated.runs.
 == Limits
 
 All runs of a task share one split of the data, so the intervals cover the luck of the seed and not that of the sample.
-A tuning budget of #design.trials trials finds a reasonable setting, not the best, and each trial moves the rate and the perturbation together.
+A tuning budget of #design.trials trials#if design.tuning-seeds == 1 [, with one seed each,] does not find the best setting and can pick a worse one than it began with; each trial moves the rate and the perturbation together.
+That a noisy optimizer is equivalent to the plain one holds at the strengths that we tried, and may mean only that its noise was weak.
 The rate falls to zero along a cosine, which makes late checkpoints resemble each other and favours the finding that SetA and SetB are alike.
 #if run-scale != "full" [
-  At this scale the runs are short and the models small, and checkpoints may be scored on a fixed sample of each set.
+  At this scale the runs are short and the models small.
+  #if ours and fact("optimizers-underfit") [
+    They end far from fitting their data, with median training errors of #fact("optimizers-training-errors").
+    SetA and SetB would part once a network overfits, and these runs say little about that stage.
+  ]
+  #if run-scale == "laptop" [Checkpoints are scored on fixed samples of at most #design.monitor examples, and only the final weights on the whole of each set.]
   SAM is designed for long training of large networks, and half as many steps cost it more here than they would there.
 ]
