@@ -79,7 +79,7 @@ SIZES = {
 
 # %% ../../nbs/studies/flatness.ipynb #96657786
 ROWS = {"control": 8, "resnet": 8, "mlp": 16}  # The width of each; all have depth 2 and rate 0.01.
-ON_REQUEST = ("rows", *(f"row_{name}" for name in ROWS))
+ON_REQUEST = ("rows", *(f"row_{name}" for name in ROWS), "row_mlp_128")
 _ROW_SECONDS = {"skipinit": 2.5e4, "resnet": 2.5e4, "mlp": 4e3}
 
 
@@ -90,13 +90,14 @@ def groups(scale: str) -> list[str]:
 
 
 def _rows_of(group: str) -> list[str]:
-    return list(ROWS) if group == "rows" else [group.removeprefix("row_")]
+    return list(ROWS) if group == "rows" else [group.split("_")[1]]
 
 
 def specs(scale: str, group: str) -> list[Spec]:
     "The runs of a group."
     if choose("group", group, [*groups(scale), *ON_REQUEST]) in ON_REQUEST:
-        return [_CONTROL.replace(**GROUPS[name], depth=2, width=ROWS[name], lr=0.01) for name in _rows_of(group)]
+        base = _CONTROL.replace(batch_size=128) if group == "row_mlp_128" else _CONTROL
+        return [base.replace(**GROUPS[name], depth=2, width=ROWS[name], lr=0.01) for name in _rows_of(group)]
     size, (name, seeds) = SIZES[scale], ("control", OTHER_SEEDS) if group == "seeds" else (group, 0)
     temperature = size.temperature if name == "sgld" else None
     return size.base.replace(**GROUPS[name], epochs=size.epochs[name], temperature=temperature).grid(
