@@ -109,6 +109,7 @@ def test_what_went_wrong_or_was_not_run_is_counted(built):
 def test_a_full_size_row_stands_beside_the_printed_one(built):
     table = pd.read_csv(built[1].parent / "tables/flatness-rows.csv").set_index("Source")
     assert table.loc["Printed", "Accuracy"].tolist() == pytest.approx([0.7133, 0.5071])
+    assert built[2]["facts"]["flatness-rows-outcomes"]["missing"] == "ResNet"
     assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
 
 

@@ -151,6 +151,7 @@ def layer(
 # %% ../../nbs/models/fused.ipynb #e029e3bf
 def _conv_net(net: Any, x: Tensor) -> Tensor:
     def parts(unit: Any, size: int = 1) -> tuple[Tensor, Any]:
+        linear: Any
         linear, then = unit if isinstance(unit, nn.Sequential) else (unit, unit.bias)
         return linear.weight.unflatten(1, (size, size, -1)), then
 

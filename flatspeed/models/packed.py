@@ -50,7 +50,8 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x, weight, slope)
         if not gelu:
             return out.add_(bias)
-        compiled(_GELU).gelu(address(out), address(slope), address(bias), len(x), len(weight) // 8)
+        code: Any = compiled(_GELU)
+        code.gelu(address(out), address(slope), address(bias), len(x), len(weight) // 8)
         return out
 
     @staticmethod
@@ -71,7 +72,7 @@ def _linear(layer: Any, x: Tensor, *, gelu: bool = False) -> Tensor:
 # %% ../../nbs/models/packed.ipynb #a610e88f
 def _padded(rows: Tensor, places: Tensor, kept: Tensor) -> Tensor:
     "Packed rows as (text, token, feature), with zeros for the padding."
-    return rows.new_zeros(kept.numel(), rows.shape[1]).index_copy_(0, places, rows).unflatten(0, kept.shape)
+    return rows.new_zeros(kept.numel(), rows.shape[1]).index_copy_(0, places, rows).view(*kept.shape, -1)
 
 
 def _attend(attention: Any, x: Tensor, places: Tensor, kept: Tensor) -> Tensor:

@@ -176,6 +176,7 @@ def _write_assumptions(sheet: Sheet, scale: str) -> None:
         for each in zip(*((t.weight_radius, t.gradient_radius) for t in own), strict=True)
     ]
     design: dict[str, object] = {"seeds": first.seeds, "trials": first.trials, "tuning-seeds": first.tuning_seeds}
+    reach = pd.DataFrame(study.trials(first.trials)).map(lambda factor: max(factor, 1 / factor)).max()
     samples = max(task.spec.monitor or 0 for task in own)
     sheet.fact("optimizers-design", design | {"margin": margins, "monitor": samples})
     for point, choice, reason in [
@@ -189,8 +190,8 @@ def _write_assumptions(sheet: Sheet, scale: str) -> None:
         ),
         (
             "Tuning",
-            f"{first.trials} trials for each optimizer, over the rate (within a factor of {study.RATE_RANGE:g}) and "
-            f"the radius or ρ ({study.STRENGTH_RANGE:g}), judged on validation data",
+            f"{first.trials} trials for each optimizer, over the rate (within a factor of {reach['rate']:.2g}) and "
+            f"the radius or ρ ({reach['strength']:.2g}), judged on validation data",
             "An equal budget; the seeds differ from those of the reported runs",
         ),
         (

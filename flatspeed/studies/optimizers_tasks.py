@@ -90,7 +90,7 @@ _SMALL_TEXT = Spec(
 
 # %% ../../nbs/studies/optimizers_tasks.ipynb #0993d8e6
 _CIFAR10 = Task(
-    title="CIFAR-10", classes=10, metric="accuracy", spec=_SMALL_IMAGES, others={"resnet14": 1.7}, seconds=30
+    title="CIFAR-10", classes=10, metric="accuracy", spec=_SMALL_IMAGES, others={"resnet14": 1.7}, seconds=20
 )
 _LAPTOP = {
     "cifar10": _CIFAR10,
@@ -115,7 +115,7 @@ _LAPTOP = {
             validation_size=1000,
             test_size=2000,
         ),
-        seconds=65,
+        seconds=32,
         measure_budget=24_576,  # Its error, on all labels at once, is high and rises slowly with the noise.
         gradient_radius=0.1,
     ),
@@ -126,7 +126,7 @@ _LAPTOP = {
         spec=_SMALL_TEXT.replace(
             data="tweeteval", data_options={"max_length": 32}, lr=4e-4, epoch_evals=16, monitor=256, validation_size=955
         ),
-        seconds=45,
+        seconds=19,
         gradient_radius=0.1,
     ),
 }

@@ -239,8 +239,18 @@ The printed rows of logit averaging call for care: they imply training errors of
 
 #if has("flatness-rows") [
   The most direct check of our reconstruction is to repeat some of the printed rows on all of CIFAR-10, at the paper's sizes (#see("flatness-rows")).
-  We have repeated #fact("flatness-rows-accuracy").len() of the 270.
-  Our test accuracy minus the printed one, in points, is #fact("flatness-rows-accuracy").map(row => [#row.points (#row.group)]).join(", ", last: " and ").
+  #let rows = fact("flatness-rows-outcomes")
+  #for run in rows.runs [
+    - *#run.name:* #run.ending. Its training error is #run.errors.first(), where the printed row implies #run.errors.last(), and its test accuracy differs from the printed one by #run.points points.
+  ]
+
+  #if rows.runs.any(run => not run.fitted) [
+    A run that fails to fit its data where the printed one did shows that our settings are not the paper's.
+    Its sharpness is undefined if its training error is above the threshold.
+  ]
+  #if rows.at("second batch") [The paper gives no batch size. We tried the larger one after seeing the first run.]
+  #if rows.missing != "" [*The rows of #rows.missing have not been run,* so nothing here shows how close those networks are to the paper's.]
+
   The printed measures are not in the units of their equations, so we convert ours.
   SOTL and SOTL-E become $sqrt(v slash 50\,000)$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.
   TSE-EMA is multiplied by $1 - #setup.decay$.

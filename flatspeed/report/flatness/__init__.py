@@ -50,7 +50,7 @@ def _full_size_runs(results: Results) -> pd.DataFrame:
     "The paper's own rows, whether they were trained together or one by one."
     found = [results.read("flatness").query("group == 'rows'")] if "rows" in results.groups("flatness") else []
     found += [results.read("rows")] if results.groups("rows") else []
-    return pd.concat(found).drop_duplicates("published_group", keep="last") if found else pd.DataFrame()
+    return pd.concat(found).drop_duplicates(["published_group", "batch_size"], keep="last") if found else pd.DataFrame()
 
 
 def write(results: Results, scale: str, sheet: Sheet) -> None:

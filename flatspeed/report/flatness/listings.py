@@ -12,10 +12,11 @@ from typing import Any
 import pandas as pd
 
 from ...printed.catalogue import published
-from .evidence import ENDINGS, GRID, GROUPS, MEASURES, SHARPNESS, Evidence
+from .evidence import ENDINGS, GRID, GROUPS, MEASURES, SHARPNESS, UNFINISHED, Evidence, listed
 from ..sheet import Sheet
 from ..sources import PRINTED, measured
 from ..verdicts import number
+from ...studies.flatness import ROWS
 
 # %% ../../../nbs/report/flatness/listings.ipynb #a77e3422
 _SETTING = {"depth": "Depth", "width": "Width", "lr": "Rate"}
@@ -56,22 +57,31 @@ def in_printed_units(run: pd.Series, decay: float) -> dict[str, float]:
     }
 
 # %% ../../../nbs/report/flatness/listings.ipynb #0a41347a
+def _outcome(run: pd.Series, row: pd.Series) -> dict[str, Any]:
+    "What the text says of a run, against its printed row."
+    return {
+        "name": f"{GROUPS[run['published_group']]}, batch {run['batch_size']}",
+        "ending": f"{ENDINGS[run['status']]} at epoch {run['epochs_run']}, in {run['precision']}",
+        "errors": [number(1 - each["test_accuracy"] - each["gen_gap"], ".1%") for each in (run, row)],
+        "points": number(100 * (run["test_accuracy"] - row["test_accuracy"]), "+.1f"),
+        "fitted": bool(1 - run["train_accuracy"] <= UNFINISHED),
+    }
+
+
 def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
     "Runs that repeat a printed row, each below that row."
     printed = published("runs").set_index(["group", *GRID])
     lines: list[dict[str, Any]] = []
-    differences = []
-    for _, run in runs.iterrows():
-        row = printed.loc[(run["published_group"], *run[GRID])]
-        name = f"{GROUPS[run['published_group']]} {run['depth']}×{run['width']}, {run['lr']:g}"
-        ending = f"{ENDINGS[run['status']]} at epoch {run['epochs_run']}, in {run['precision']}"
-        scores = run[list(_SCORES)].to_dict()
-        lines.append({"Network": name, "Source": "Printed", **row[list(_SCORES)].to_dict()})
-        lines.append({"Network": name, "Source": "Here, converted", **scores, **in_printed_units(run, decay)})
-        lines.append({"Network": name, "Source": "Here, as defined", **scores})
-        points = number(100 * (run["test_accuracy"] - row["test_accuracy"]), "+.1f")
-        differences.append({"group": GROUPS[run["published_group"]], "points": points, "ending": ending})
-    endings = "; ".join(f"{each['group']} {each['ending']}" for each in differences)
+    outcomes = []
+    for (group, depth, width, rate), own in runs.groupby(["published_group", *GRID]):
+        row, name = printed.loc[(group, depth, width, rate)], f"{GROUPS[group]} {depth}×{width}, {rate:g}"
+        lines.append({"Network": name, "Source": "Printed", "Batch": None, **row[list(_SCORES)].to_dict()})
+        for _, run in own.sort_values("batch_size").iterrows():
+            line = {"Network": name, "Batch": run["batch_size"], **run[list(_SCORES)].to_dict()}
+            lines.append(line | {"Source": "Here, converted", **in_printed_units(run, decay)})
+            lines.append(line | {"Source": "Here, as defined"})
+            outcomes.append(_outcome(run, row))
+    endings = "; ".join(f"{each['name']}, {each['ending']}" for each in outcomes)
     sheet.table(
         "flatness-rows",
         pd.DataFrame(lines).rename(columns=_SCORES),
@@ -79,6 +89,8 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
         "width and its rate. Converted values are in the units that the printed columns appear to have. "
         f"How the runs ended: {endings}.",
         source=[PRINTED, measured("all of CIFAR-10", "full")],
-        formats={"Accuracy": ".2%"},
+        formats={"Accuracy": ".2%", "Batch": ".0f"},
     )
-    sheet.fact("flatness-rows-accuracy", differences)
+    missing = listed(GROUPS[group] for group in ROWS if group not in set(runs["published_group"]))
+    second_batch = bool(runs["published_group"].duplicated().any())
+    sheet.fact("flatness-rows-outcomes", {"runs": outcomes, "missing": missing, "second batch": second_batch})
