@@ -35,6 +35,13 @@
   if span.title != "" { place(bottom, dy: 0.35em, line(length: 100%, stroke: 0.3pt)) }
 }))
 
+// The same table, narrower: each value of its first column heads its rows.
+#let folded(item) = {
+  let spans = item.spans.enumerate().map(((index, span)) => span + (width: span.width - int(index == 0)))
+  let rest = for key in ("shares", "numeric", "headings") { ((key): item.at(key).slice(1)) }
+  item + rest + (spans: spans.filter(span => span.width > 0), rows: item.rows.map(row => row.slice(1)), titles: item.rows.map(array.first))
+}
+
 #let cells(item) = {
   let prose = item.shares.sum() > 0
   // The first column under each spanning header stands a little apart.
@@ -47,6 +54,8 @@
     table.header(heavy, ..spanning(item.spans), ..item.headings.map(each => table.cell(align: bottom, strong(each))), light),
     ..for (index, row) in item.rows.enumerate() {
       if index in item.starts or prose and index > 0 { (faint,) }
+      let title = item.at("titles", default: ()).at(index, default: "")
+      if title != "" { (table.header(level: 2, table.cell(colspan: row.len(), align: left, fill: luma(243), emph(title))),) }
       row.map(body => table.cell(breakable: false, body))
     },
     heavy,
@@ -56,7 +65,7 @@
 // A table in small type. Only a long one may break across pages.
 #let tabular(name, body, long: false, floats: false) = {
   show figure: set block(breakable: long)
-  captioned(name, kind: table, placement: if floats { top }, {
+  captioned(name, kind: table, placement: if floats { auto }, {
     set text(size: 8.5pt, hyphenate: false)
     set par(justify: false, leading: 0.45em)
     body
@@ -68,12 +77,14 @@
   let prose = item.shares.sum() > 0
   let fitted = if prose { cells(item) } else {
     layout(page => {
-      set text(size: 1em * calc.min(1, 0.995 * page.width / measure(cells(item)).width))
-      cells(item)
+      let fits(body) = 0.995 * page.width / measure(body).width
+      let body = cells(if fits(cells(item)) < 0.9 and item.starts != () { folded(item) } else { item })
+      set text(size: 1em * calc.min(1, fits(body)))
+      body
     })
   }
   let long = item.rows.len() > if prose { 6 } else { 50 }
-  tabular(name, fitted, long: long, floats: item.rows.len() > 14 and not (long or item.appendix))
+  tabular(name, fitted, long: long, floats: not (long or item.appendix or prose))
 }
 
 #let fig(name) = if name in sheet.items {

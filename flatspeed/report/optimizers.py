@@ -212,16 +212,19 @@ def _write_assumptions(sheet: Sheet, scale: str) -> None:
 # %% ../../nbs/report/optimizers.ipynb #75805dcb
 def _summary(sheet: Sheet, main: Sequence[Block]) -> str:
     verdicts = pd.concat([against_plain(block)["verdict"] for block in main if block.setting == "tuned"]).dropna()
+    lost = verdicts.index[verdicts == "worse"]
+    who = " (each time SAM, which gets half as many steps)" if set(lost) == {"SAM"} else ""
     summary = (
         f"On {listed(block.task.title for block in main)}, after equal tuning, SAM and the noisy optimizers beat the "
         f"plain one in {(verdicts == 'better').sum()} of {len(verdicts)} comparisons "
-        f"and lost in {(verdicts == 'worse').sum()}."
+        f"and lost in {len(lost)}{who}."
     )
     tally: Any = sheet.facts["intervention-tally"]
     flatter = tally["flatter"]
     summary += f" They made the network measurably flatter in {flatter['flatter']} of {tally['cases']} cases"
     if flatter["flatter"]:
-        summary += f"; it then trained faster in {flatter['faster']} and scored better in {flatter['better score']}"
+        summary += f"; it then trained faster in {flatter['faster'] or 'none'}"
+        summary += f" and scored better in {flatter['better score'] or 'none'}"
     return f"{summary}."
 
 

@@ -18,7 +18,7 @@ from ..plot.common import logarithmic
 from .optimizers_blocks import Block, in_words, listed, model_name, source_of
 from .optimizers_printed import LEVEL, TEST_COLUMNS, architecture_tables, p_text, printed_evidence
 from .sheet import Sheet
-from .verdicts import agreed, interval, within
+from .verdicts import VERDICTS, agreed, interval, within
 from ..stats.estimate import Estimate
 from ..stats.means import paired_difference
 from ..stats.populations import populations
@@ -148,27 +148,49 @@ def _write_architectures(sheet: Sheet, others: Sequence[Block], scale: str) -> N
         )
 
 # %% ../../nbs/report/optimizers_populations.ipynb #1481c0cf
+def _pooled_cell(block: Block, size: int, *, on_loss: bool) -> tuple[str, str]:
+    "The measurement as text, and its verdict."
+    value, low, high, _ = pooled(block, on_loss=on_loss, size=size)
+    if on_loss:
+        return interval(*map(math.exp, (value, low, high))), within(low, high, math.log(LOSS_MARGIN))
+    return interval(value, low, high, ".3f"), within(low, high, block.task.margin)
+
+
 def _judge(blocks: Sequence[Block], size: int, *, on_loss: bool) -> dict[str, str]:
-    "The measurement in words, and the verdict."
-    words, verdicts = [], []
-    for block in blocks:
-        value, low, high, _ = pooled(block, on_loss=on_loss, size=size)
-        verdicts.append(within(low, high, math.log(LOSS_MARGIN) if on_loss else block.task.margin))
-        if on_loss:
-            value, low, high = map(math.exp, (value, low, high))
-        shown = interval(value, low, high, ".2f" if on_loss else ".3f")
-        words.append(f"{block.task.title if block.main else block.title}: {shown}")
-    return {"measured": "; ".join(words), "verdict": agreed(verdicts)}
+    "The measurements in words, the verdict that they share, and for each verdict the tasks that have it."
+    cells = {each.task.title if each.main else each.title: _pooled_cell(each, size, on_loss=on_loss) for each in blocks}
+    return {
+        "measured": "; ".join(f"{name}: {text}" for name, (text, _) in cells.items()),
+        "verdict": agreed(verdict for _, verdict in cells.values()),
+        **{kind: listed(name for name, (_, verdict) in cells.items() if verdict == kind) for kind in VERDICTS},
+    }
+
+
+def _write_pooled(sheet: Sheet, blocks: Sequence[Block], scale: str) -> None:
+    columns = {
+        f"{heading}: {kind}": [_pooled_cell(block, size, on_loss=on_loss)[0] for block in blocks]
+        for heading, on_loss in [("Test score, SetB − SetA", False), ("Training loss, SetB / SetA", True)]
+        for kind, size in [("whole sets", SET_SIZE), ("one checkpoint", 1)]
+    }
+    sheet.table(
+        "optimizers-pooled",
+        pd.DataFrame(
+            {"Task": [block.title for block in blocks], "Setting": [block.setting for block in blocks]} | columns
+        ),
+        caption="SetB, chosen on validation data, against SetA, averaged over the optimizers. The 95% intervals take "
+        "the seed as the unit. With one checkpoint, each run gives each set only its best.",
+        source=source_of(blocks, scale),
+    )
 
 
 def _write_claims(sheet: Sheet, tuned: Sequence[Block], others: Sequence[Block]) -> None:
     evidence = printed_evidence()
     claims = {
-        "score": ("Models of lowest training loss (SetA) score as well as the best (SetB)", tuned, "optimizers-sets"),
-        "loss": ("SetA and SetB have the same training loss", tuned, "optimizers-sets-loss"),
-        "architectures": ("SetA scores as well as SetB on other architectures too", others, "optimizers-sets-base"),
+        "score": ("Models of lowest training loss (SetA) score as well as the best (SetB)", tuned),
+        "loss": ("SetA and SetB have the same training loss", tuned),
+        "architectures": ("SetA scores as well as SetB on other architectures too", others),
     }
-    for name, (text, blocks, see) in claims.items():
+    for name, (text, blocks) in claims.items():
         sets, single = (_judge(blocks, size, on_loss=name == "loss") for size in (SET_SIZE, 1))
         sheet.fact(f"optimizers-claim-{name}", {"sets": sets, "single": single})
         words = f"{sets['measured']}. With one checkpoint from each run, {single['measured']}" if blocks else ""
@@ -179,7 +201,7 @@ def _write_claims(sheet: Sheet, tuned: Sequence[Block], others: Sequence[Block])
             rows=evidence["means"] if name == "architectures" else "",
             measured=words and f"{'SetB / SetA' if name == 'loss' else 'SetB − SetA'}. {words}",
             verdict=agreed([sets["verdict"], single["verdict"]]),
-            see=see if blocks else None,
+            see="optimizers-pooled" if blocks else None,
         )
 
 
@@ -203,6 +225,7 @@ def write_populations(blocks: Sequence[Block], scale: str, sheet: Sheet) -> None
     )
     table = _write_both_ways(sheet, "optimizers-sets", tuned, scale)
     _write_both_ways(sheet, "optimizers-sets-base", base, scale)
+    _write_pooled(sheet, [*tuned, *others], scale)
     _write_figures(sheet, tuned, scale)
     if others:
         _write_architectures(sheet, others, scale)

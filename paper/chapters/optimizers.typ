@@ -11,11 +11,11 @@
 
 // The finding on the whole sets, and then on one checkpoint from each run.
 #let judged(name, yes, no) = {
-  let (sets, single) = fact("optimizers-claim-" + name)
-  let open = [the intervals do not settle it]
-  [#by-verdict(sets.verdict, yes, no, open) (#sets.measured). ]
-  let again = if single.verdict == sets.verdict [the same holds] else { by-verdict(single.verdict, yes, no, open) }
-  [With one checkpoint from each run, #again (#single.measured)]
+  let (sets, single) = fact("optimizers-claim-" + name).values().map(tasks => {
+    let findings = (supported: yes, contradicted: no, undecided: [the interval does not settle it]).pairs()
+    findings.filter(((verdict, _)) => tasks.at(verdict) != "").map(((verdict, words)) => [#words on #tasks.at(verdict)])
+  })
+  [#sets.join("; "). With one checkpoint from each run, #if single == sets [the same holds] else { single.join("; ") }]
 }
 
 = Optimizers on real tasks, as populations <optimizers>
@@ -126,17 +126,17 @@ The printed numbers also disagree with each other in places (#see("optimizers-er
 
   Sets that share most of their members can hardly differ.
   After seeing how much ours do, we made the test of each claim stricter: its verdict must also hold when a run gives each set only its one best checkpoint.
-  Averaged over the optimizers, with the seed as the unit,
-  #judged("score", [the difference lies within the margin, as the paper claims], [the two sets differ by more than the margin, against the paper's claim]).
+  #see("optimizers-pooled") averages over the optimizers.
+  With the whole sets, #judged("score", [the scores are equivalent], [the scores differ by more than the margin]).
 
   SetA has the lower training loss by construction, so the only question there is by how much.
-  Taking losses within #fact("optimizers-loss-margin") of each other as equal,
-  #judged("loss", [the ratio of SetB's loss to SetA's lies within that margin], [SetB's loss is higher by more than that factor]).
+  We take losses within #fact("optimizers-loss-margin") of each other as equal.
+  With the whole sets, #judged("loss", [they are equal], [SetB's loss is higher]).
 
   #if has("optimizers-architectures") [
     Beyond the main models we ran #fact("optimizers-architectures"), at the base settings
     (#("optimizers-image", "optimizers-text").filter(has).map(see).join(" and ")\; #see("optimizers-sets-base") has the valid analysis of all base runs).
-    There #judged("architectures", [the two sets score alike], [the two sets differ by more than the margin]).
+    With the whole sets, #judged("architectures", [the scores are equivalent], [the scores differ by more than the margin]).
   ]
   #if run-scale != "full" [
     The paper's own architectures do not fit this scale and were not run.
@@ -146,6 +146,7 @@ The printed numbers also disagree with each other in places (#see("optimizers-er
   #fig("optimizers-sets-score")
   #fig("optimizers-sets-loss")
   #tab("optimizers-sets")
+  #tab("optimizers-pooled")
 ]
 
 == What testing checkpoints does to false alarms

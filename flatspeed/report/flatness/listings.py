@@ -62,6 +62,7 @@ def _outcome(run: pd.Series, row: pd.Series) -> dict[str, Any]:
     return {
         "name": f"{GROUPS[run['published_group']]}, batch {run['batch_size']}",
         "ending": f"{ENDINGS[run['status']]} at epoch {run['epochs_run']}, in {run['precision']}",
+        "weights": number(run["parameters"], ",.0f"),
         "errors": [number(1 - each["test_accuracy"] - each["gen_gap"], ".1%") for each in (run, row)],
         "points": number(100 * (run["test_accuracy"] - row["test_accuracy"]), "+.1f"),
         "fitted": bool(1 - run["train_accuracy"] <= UNFINISHED),

@@ -59,10 +59,11 @@ def _row(body: Evidence, group: str) -> dict[str, Any] | None:
     if group == "control":
         return None
     changes = {"test accuracy": change(body, group, "test_accuracy"), "gap": change(body, group, "gen_gap")}
-    counts = {"has a smaller gap": "gen_gap", "is faster": SPEED, "is flatter": SHARPNESS}
+    columns = {"has a smaller gap": "gen_gap", "is faster": SPEED, "is flatter": SHARPNESS}
+    counts = {name: lower(body, group, column) for name, column in columns.items()}
     return spread({f"Change, in points: {name}": each for name, each in changes.items()}) | {
-        f"Settings where the group: {name}": "{} of {}".format(*lower(body, group, column))
-        for name, column in counts.items()
+        f"Settings where the group: {name}": f"{count} of {total}" if total else None
+        for name, (count, total) in counts.items()
     }
 
 
