@@ -153,3 +153,18 @@ def test_the_chapters_build_before_anything_has_run(tmp_path):
     sheet = chapters(Results(tmp_path / "full"), "full", tmp_path / "out")
     assert [claim["verdict"] for claim in sheet["claims"]] == ["not run"] * 3
     assert not any("measured here" in item["source"] for item in sheet["items"].values())
+
+
+def test_the_committed_results_are_the_whole_of_the_second_study():
+    results = Results(MANUSCRIPT / "results" / "laptop")
+    runs, epochs = results.read("optimizers"), results.read("optimizers", "epochs")
+    assert sorted(results.groups("optimizers")) == sorted(study.groups("laptop"))
+    fields = ["model", "optimizer", "seed", "lr", "epochs", "epoch_evals"]
+    for group, own in runs.groupby("group"):
+        task = study.task_of("laptop", group)
+        best = study.best_trials(own[own["setting"] == "tuning"], task.metric)
+        for setting, specs in [("base", study.base_specs(task)), ("tuned", study.tuned_specs(task, best))]:
+            saved = own.loc[own["setting"] == setting, fields].to_numpy().tolist()
+            assert saved == [[getattr(spec, name) for name in fields] for spec in specs], (group, setting)
+    reported = runs[(runs["setting"] != "tuning") & (runs["status"] != "diverged")]
+    np.testing.assert_allclose(epochs.groupby("key")["train_loss"].sum()[reported["key"]], reported["sotl"])
