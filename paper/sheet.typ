@@ -42,6 +42,12 @@
   item + rest + (spans: spans.filter(span => span.width > 0), rows: item.rows.map(row => row.slice(1)), titles: item.rows.map(array.first))
 }
 
+// The same table with its wordy columns left empty: what it needs of the page before those get their shares.
+#let without-prose(item) = {
+  let blank(row) = row.zip(item.shares).map(((body, share)) => if share > 0 { "" } else { body })
+  item + (shares: item.shares.map(_ => 0), headings: blank(item.headings), rows: item.rows.map(blank))
+}
+
 #let cells(item) = {
   let prose = item.shares.sum() > 0
   // The first column under each spanning header stands a little apart.
@@ -75,14 +81,12 @@
 #let tab(name) = if name in sheet.items {
   let item = sheet.items.at(name)
   let prose = item.shares.sum() > 0
-  let fitted = if prose { cells(item) } else {
-    layout(page => {
-      let fits(body) = 0.995 * page.width / measure(body).width
-      let body = cells(if fits(cells(item)) < 0.9 and item.starts != () { folded(item) } else { item })
-      set text(size: 1em * calc.min(1, fits(body)))
-      body
-    })
-  }
+  let fitted = layout(page => {
+    let fits(item) = 0.995 * page.width / measure(cells(without-prose(item))).width
+    let shown = if fits(item) < if prose { 1.2 } else { 0.9 } and item.starts != () { folded(item) } else { item }
+    set text(size: 1em * calc.min(1, fits(shown) / if prose { 1.2 } else { 1 }))
+    cells(shown)
+  })
   let long = item.rows.len() > if prose { 6 } else { 50 }
   tabular(name, fitted, long: long, floats: not (long or item.appendix or prose))
 }

@@ -50,7 +50,8 @@ def _shares(text: pd.DataFrame) -> list[float]:
     "In a table with sentences, each wordy column's share of the spare width. Zero for a column that must not wrap."
     lengths = text.map(len)
     wordy = (lengths.max() > 24) & (lengths.max().max() > 40)
-    return [round(share, 2) for share in (wordy * lengths.mean() ** 0.7).tolist()]
+    longest_word = text.map(lambda words: max(map(len, words.split(" ")))).max()  # It cannot wrap.
+    return [round(share, 2) for share in (wordy * np.maximum(lengths.mean() ** 0.7, 0.65 * longest_word)).tolist()]
 
 
 def layout(text: pd.DataFrame) -> dict[str, Any]:

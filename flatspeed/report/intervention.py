@@ -105,7 +105,8 @@ def _write_effects(sheet: Sheet, found: pd.DataFrame, blocks: Sequence[Block], s
         "intervention-effects",
         table.reset_index(),
         caption="What each optimizer changes against its plain twin, at the base settings, with 95% intervals. A ratio "
-        "under 1 is flatter, or faster. The last column lists the changes that survive Holm's correction.",
+        "under 1 is flatter, or faster. A value without an interval rests on one pair of twins. The last column lists "
+        "the changes that survive Holm's correction.",
         source=source_of(blocks, scale),
         formats={_heading(outcome): ".2f" if outcome.ratio else ".3f" for outcome in OUTCOMES.values()},
         intervals={_heading(outcome): (f"{name}_low", f"{name}_high") for name, outcome in OUTCOMES.items()},

@@ -213,19 +213,23 @@ def _write_assumptions(sheet: Sheet, scale: str) -> None:
 def _summary(sheet: Sheet, main: Sequence[Block]) -> str:
     verdicts = pd.concat([against_plain(block)["verdict"] for block in main if block.setting == "tuned"]).dropna()
     lost = verdicts.index[verdicts == "worse"]
-    who = " (each time SAM, which gets half as many steps)" if set(lost) == {"SAM"} else ""
+    by_sam = (lost == "SAM").sum()
+    who = f" ({'each time' if by_sam == len(lost) else f'in {by_sam} it was'} SAM, which gets half as many steps)"
     summary = (
         f"On {listed(block.task.title for block in main)}, after equal tuning, SAM and the noisy optimizers beat the "
         f"plain one in {(verdicts == 'better').sum()} of {len(verdicts)} comparisons "
-        f"and lost in {len(lost)}{who}."
+        f"and lost in {len(lost)}{who if by_sam else ''}."
     )
     tally: Any = sheet.facts["intervention-tally"]
-    flatter = tally["flatter"]
-    summary += f" They made the network measurably flatter in {flatter['flatter']} of {tally['cases']} cases"
-    if flatter["flatter"]:
-        summary += f"; it then trained faster in {flatter['faster'] or 'none'}"
-        summary += f" and scored better in {flatter['better score'] or 'none'}"
-    return f"{summary}."
+    flatter = {word: count or "none" for word, count in tally["flatter"].items()}
+    summary += f" They made the network measurably flatter in {flatter['flatter']} of {tally['cases']} cases."
+    if tally["flatter"]["flatter"]:
+        summary += (
+            f" It then had a smaller gap in {flatter['smaller gap']}, a higher training error in "
+            f"{flatter['fits worse']} and a better test score in {flatter['better score']}, and trained faster in "
+            f"{flatter['faster']}."
+        )
+    return summary
 
 
 def write(results: Results, scale: str, sheet: Sheet) -> None:

@@ -123,7 +123,7 @@ def _write_figures(sheet: Sheet, tuned: Sequence[Block], scale: str) -> None:
             covers=[covers],
             rows=math.ceil(len(tuned) / 2),
             columns=min(len(tuned), 2),
-            height=2.3,
+            height=2.3 if len(tuned) <= 2 else 1.95,
         ) as axes:
             for ax, block in zip(axes, tuned, strict=False):
                 sets = sets_of(block, "score")
@@ -160,7 +160,7 @@ def _judge(blocks: Sequence[Block], size: int, *, on_loss: bool) -> dict[str, st
     "The measurements in words, the verdict that they share, and for each verdict the tasks that have it."
     cells = {each.task.title if each.main else each.title: _pooled_cell(each, size, on_loss=on_loss) for each in blocks}
     return {
-        "measured": "; ".join(f"{name}: {text}" for name, (text, _) in cells.items()),
+        "measured": "; ".join(f"{name} {text}" for name, (text, _) in cells.items()),
         "verdict": agreed(verdict for _, verdict in cells.values()),
         **{kind: listed(name for name, (_, verdict) in cells.items() if verdict == kind) for kind in VERDICTS},
     }
@@ -193,13 +193,13 @@ def _write_claims(sheet: Sheet, tuned: Sequence[Block], others: Sequence[Block])
     for name, (text, blocks) in claims.items():
         sets, single = (_judge(blocks, size, on_loss=name == "loss") for size in (SET_SIZE, 1))
         sheet.fact(f"optimizers-claim-{name}", {"sets": sets, "single": single})
-        words = f"{sets['measured']}. With one checkpoint from each run, {single['measured']}" if blocks else ""
+        words = f"With whole sets: {sets['verdict']}. With one checkpoint from each run: {single['measured']}"
         sheet.claim(
             2,
             text,
             printed=evidence[name],
             rows=evidence["means"] if name == "architectures" else "",
-            measured=words and f"{'SetB / SetA' if name == 'loss' else 'SetB − SetA'}. {words}",
+            measured=f"{'SetB / SetA' if name == 'loss' else 'SetB − SetA'}. {words}" if blocks else "",
             verdict=agreed([sets["verdict"], single["verdict"]]),
             see="optimizers-pooled" if blocks else None,
         )

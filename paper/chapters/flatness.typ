@@ -31,7 +31,7 @@ _MLP_ has no convolutions, and _ResNet_ has batch normalisation @he2016 @ioffe20
 
 *Grid.* At #run-scale scale a group has #setup.runs networks, trained on #setup.data: depths #setup.depth, widths #setup.width, and rates #setup.lr.
 A run ends when its training loss reaches #setup.stop_loss, or at a cap on epochs, which is #setup.epochs for the control.
-The paper leaves the networks' exact form and most of the optimizer open; #see("assumptions") lists our choices.
+The paper leaves the networks' exact form and most of the optimizer open. Our networks follow #cite(<dziugaite2020>, form: "prose"), and #see("assumptions") lists every choice.
 
 *Speed.* Let $R_t$ be the training loss after epoch $t$, for $t = 0, dots, T - 1$. Three sums measure speed, and smaller is faster:
 $ "SOTL" = sum_(t=0)^(T-1) R_t, quad quad "SOTL-E" = sum_(t=T-#setup.last)^(T-1) R_t, quad quad "TSE-EMA" = sum_(t=0)^(T-1) #setup.decay^t R_t. $
@@ -53,7 +53,7 @@ The normalised conditional mutual information (NCMI) asks how much the order of 
 
 #let tau-error = fact("flatness-tau-error")
 #let ncmi-error = fact("flatness-ncmi-error")
-Of the six mean accuracies, #fact("flatness-means-equal") come out to the printed digit (#see("flatness-overview")).
+Of the 6 mean accuracies, #fact("flatness-means-equal") come out to the printed digit (#see("flatness-overview")).
 The #tau-error.count printed values of $tau$ differ from ours by #tau-error.mean on average, and by #tau-error.most at most (#tau-error.group, #tau-error.measure).
 Some difference is to be expected, because rounding to three decimals ties many rows.
 The paper does not define its NCMI in full. Our reconstruction takes each pair of runs once, in the order of the table, among runs that share one hyperparameter.
