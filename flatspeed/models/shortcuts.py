@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .fused import can_fuse, fused_logits
+from .halved import halved_gradient, halved_logits
 from .kernel import Kernel
 from .nets import ConvNet, LogitAverage
 from .packed import packed_logits
@@ -32,7 +33,11 @@ def _on_kernel(kernel: Kernel, model: nn.Module, images: Tensor) -> Tensor:
 
 
 def _fused(net: nn.Module, images: Tensor) -> Tensor:
-    logits = None if _stands_aside(net) else fused_logits(net, images)
+    halved = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    if halved and type(net) is ConvNet and not (torch.is_grad_enabled() or net._forward_hooks):
+        logits = halved_logits(net, images)
+    else:
+        logits = None if _stands_aside(net) else fused_logits(net, images)
     return type(net).forward(net, images) if logits is None else logits
 
 
@@ -51,6 +56,8 @@ def shortcuts(model: nn.Module) -> Iterator[None]:
         added = {"forward": partial(_on_kernel, kernel, model), "cross_entropy_gradient": kernel.gradient}
     elif can_fuse(net):
         added = {"forward": partial(_fused, net)}
+        if type(net) is ConvNet:
+            added["cross_entropy_gradient_bfloat16"] = partial(halved_gradient, net)
     elif type(net).__name__ == "BertForSequenceClassification":
         added = {"forward": partial(_packed, net)}
     vars(owner).update(added)

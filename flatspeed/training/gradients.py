@@ -43,8 +43,8 @@ class Gradient:
         self.model, self.loss_fn, self.device = model, loss_fn or default_loss, device_of(model)
         self.precision = choose("precision", precision, PRECISIONS)
         self.weights = [*model.parameters(), *(loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ())]
-        usual = loss_fn is None and precision == "float32"
-        self.shortcut = vars(model).get("cross_entropy_gradient") if usual else None  # From `models.shortcuts`.
+        name = "cross_entropy_gradient" if precision == "float32" else f"cross_entropy_gradient_{precision}"
+        self.shortcut = vars(model).get(name) if loss_fn is None else None  # From `models.shortcuts`.
         if precision == "bfloat16" and not has_bfloat16(self.device):
             warn("This hardware has no native bfloat16, so it will be slower than precision='float32'.")
 
