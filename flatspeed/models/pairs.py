@@ -33,7 +33,9 @@ INLINE wide dot(wide sum, int a, pairs b) { return _mm512_dpbf16_ps(sum, (__m512
 INLINE wide get(const half *at, int left) {
   return (wide)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(MASK(left), at)), 16);
 }
-INLINE void put(half *at, int left, wide x) { _mm256_mask_storeu_epi16(at, MASK(left), (__m256i)_mm512_cvtneps_pbh(x)); }
+INLINE void put(half *at, int left, wide x) {
+  _mm256_mask_storeu_epi16(at, MASK(left), (__m256i)_mm512_cvtneps_pbh(x));
+}
 #else
 int native(void) { return 0; }
 static wide dot(wide sum, int a, pairs b) {
@@ -46,7 +48,10 @@ static wide get(const half *at, int left) {
   return (wide)x;
 }
 static void put(half *at, int left, wide x) {
-  FOR(i, MIN(left, 16)) { unsigned u = ((pairs)x)[i]; at[i] = x[i] != x[i] ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16; }
+  FOR(i, MIN(left, 16)) {
+    unsigned u = ((pairs)x)[i];
+    at[i] = x[i] != x[i] ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16; /* to the nearest, and at a tie the even */
+  }
 }
 #endif
 """
@@ -121,6 +126,8 @@ _SOURCE = _NUMBERS + _LOOPS
 
 # %% ../../nbs/models/pairs.ipynb #a4d932dc
 Step = Callable[[], object]
+_POINTERS = ("total", "out", "places", "bias", "skip", "a", "rows", "columns", "b")
+_SIZES = ("down", "m", "terms", "n")
 
 
 def _code() -> Any:
@@ -139,8 +146,7 @@ def rounded_up(columns: int) -> int:
 
 
 class _Job(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_void_p) for name in "total out places bias skip a rows columns b".split()]
-    _fields_ += [(name, ctypes.c_long) for name in "down m terms n".split()]
+    _fields_ = [*((name, ctypes.c_void_p) for name in _POINTERS), *((name, ctypes.c_long) for name in _SIZES)]
 
 
 def _step(function: Any, arguments: list[Any], alive: tuple[Tensor | None, ...]) -> Step:

@@ -152,7 +152,7 @@ def _pooled_cell(block: Block, size: int, *, on_loss: bool) -> tuple[str, str]:
     "The measurement as text, and its verdict."
     value, low, high, _ = pooled(block, on_loss=on_loss, size=size)
     if on_loss:
-        return interval(*map(math.exp, (value, low, high))), within(low, high, math.log(LOSS_MARGIN))
+        return interval(math.exp(value), math.exp(low), math.exp(high)), within(low, high, math.log(LOSS_MARGIN))
     return interval(value, low, high, ".3f"), within(low, high, block.task.margin)
 
 
