@@ -68,6 +68,7 @@ typedef struct {
 /* Eight rows and `count` vectors of the product. */
 INLINE void tile(const job *s, int p, int j, int count) {
   const int *line[8], *b = s->b + j;
+  long ahead = 16 * (count + p / 8 % 3); /* each tile fetches a part of the next strip of b */
   wide sum[8][3];
   UNROLL(r, 8) {
     int row = MIN(p + r, s->m - 1);
@@ -81,6 +82,7 @@ INLINE void tile(const job *s, int p, int j, int count) {
   }
   for (const int *k = s->columns, *end = k + s->terms; k < end; k++, b += s->down) {
     long at = *k;
+    __builtin_prefetch(b + ahead, 0, 2);
     UNROLL(r, 8) UNROLL(v, count) sum[r][v] = dot(sum[r][v], line[r][at], ((const pairs *)b)[v]);
   }
   const job t = *s;
