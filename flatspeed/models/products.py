@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .compiling import address, compiled
+from .wide import wide_library
 
 # %% ../../nbs/models/products.ipynb #772a1c26
 _DENSE = r"""
@@ -153,5 +154,10 @@ def multiply(out: View, a: View, b: Tensor, *, add: bool = False) -> None:
     code, m, (terms, n) = library(), out.rows.numel(), b.shape
     assert code is not None and (a.rows.numel(), a.columns.numel(), out.columns.numel()) == (m, terms, n) and n % 8 == 0
     views = (_View(*map(Tensor.data_ptr, each)) for each in (out, a))
-    if not code.product(*views, address(b), *b.stride(), m, terms, n, add):
+    if n >= 96 and (wide := wide_library()) is not None:
+        b = b.contiguous()
+        done = wide.product(*views, address(b), m, terms, n, add)
+    else:
+        done = code.product(*views, address(b), *b.stride(), m, terms, n, add)
+    if not done:
         raise MemoryError

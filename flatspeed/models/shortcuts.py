@@ -15,16 +15,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .fused import can_fuse, fused_logits
+from ..core.devices import has_bfloat16
+from .fused import can_fuse, fused_logits, in_bfloat16
 from .halved import halved_gradient, halved_logits
 from .kernel import Kernel
 from .nets import ConvNet, LogitAverage
 from .packed import packed_logits
 
 # %% ../../nbs/models/shortcuts.ipynb #8005f492
+def _measuring(model: nn.Module) -> bool:
+    return bool((torch.is_grad_enabled() and not model.training) or model._forward_hooks)
+
+
 def _stands_aside(model: nn.Module) -> bool:
-    measuring = (torch.is_grad_enabled() and not model.training) or model._forward_hooks
-    return bool(measuring or torch.is_autocast_enabled("cpu"))
+    return _measuring(model) or torch.is_autocast_enabled("cpu")
 
 
 def _on_kernel(kernel: Kernel, model: nn.Module, images: Tensor) -> Tensor:
@@ -33,11 +37,12 @@ def _on_kernel(kernel: Kernel, model: nn.Module, images: Tensor) -> Tensor:
 
 
 def _fused(net: nn.Module, images: Tensor) -> Tensor:
-    halved = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    if halved and type(net) is ConvNet and not (torch.is_grad_enabled() or net._forward_hooks):
+    logits = None
+    if in_bfloat16() and type(net) is ConvNet and not (torch.is_grad_enabled() or net._forward_hooks):
         logits = halved_logits(net, images)
-    else:
-        logits = None if _stands_aside(net) else fused_logits(net, images)
+    imitating = in_bfloat16() and not has_bfloat16(torch.device("cpu"))
+    if logits is None and not (_measuring if imitating else _stands_aside)(net):
+        logits = fused_logits(net, images)
     return type(net).forward(net, images) if logits is None else logits
 
 

@@ -113,13 +113,19 @@ def plan(scale: str, group: str) -> tuple[int, float]:
     return len(runs), len(runs) * SIZES[scale].seconds["control" if group == "seeds" else group]
 
 # %% ../../nbs/studies/flatness.ipynb #61859018
-def _for_this_machine(spec: Spec) -> Spec:
-    from flatspeed.core.devices import pick_device
-    from flatspeed.training.gradients import has_bfloat16
+def _precisions(spec: Spec) -> list[Spec]:
+    "`spec` in each precision, with this machine's choice first."
+    from flatspeed.core.devices import has_bfloat16, pick_device
 
     device = pick_device(os.environ.get("FLATSPEED_DEVICE"))
     faster = spec.model != "mlp" and device.type == "cpu" and has_bfloat16(device)
-    return spec.replace(precision="bfloat16") if faster else spec
+    return spec.grid(precision=["bfloat16", "float32"] if faster else ["float32", "bfloat16"])
+
+
+def _begun_or_first(choices: list[Spec], store: str | os.PathLike[str]) -> Spec:
+    from flatspeed.runner.sweeping import plan_jobs, work_left
+
+    return next((job.spec for job in plan_jobs(choices, store) if work_left(job) != "train"), choices[0])
 
 # %% ../../nbs/studies/flatness.ipynb #2eebfca4
 MEASURES = ("pac_bayes_sharpness", "value_sensitivity", "relative_sharpness", "loss_sensitivity")
@@ -160,7 +166,7 @@ def run(
     if group == "seeds" or (group == "control" and _has_other_seeds(results)):
         group, wanted = "control", specs(scale, "control") + specs(scale, "seeds")
     if group in ON_REQUEST and executor is None:  # A cluster's processors are not known here.
-        wanted = [_for_this_machine(spec) for spec in wanted]
+        wanted = [_begun_or_first(_precisions(spec), store) for spec in wanted]
     options = {} if budget is None else {"budget": budget}
     runs = sweep(
         wanted, store=store, executor=executor, measures=[*MEASURES, error_under_noise], measure_options=options
