@@ -145,7 +145,7 @@ int product(view out, view a, const float *b, int m, int terms, int n, int add) 
       task t = {{out.at, out.rows + p, out.columns + j}, {a.at, a.rows + next_p, a.columns + next_k},
                 b + (long)next_k * n + next_s * vectors / strips * 16, rows, end - j, MIN(BAND, m - next_p),
                 MIN(BLOCK, terms - next_k), n, side, !k, (terms - k - count + BLOCK - 1) / BLOCK, add};
-      strip(r, &t, b + (long)k * n + j, count, used > 0.65 * rows * count);
+      strip(r, &t, b + (long)k * n + j, count, used > 0.55 * rows * count);
     }
   }
   free(r);

@@ -26,6 +26,7 @@ from ..core.sources import Batch, Inputs, Source, as_source
 from .gradients import Gradient, Replayed, computing_in
 from .memory import kept_memory
 from .scoring import score
+from .subnormals import without_subnormals
 
 COLUMNS = ["epoch", "grad_evals", "batch_loss", "train_loss", "train_error", "test_error", "seconds"]
 
@@ -175,7 +176,7 @@ def fit(
         while not rows or rows[-1]["status"] == "running":
             epoch = len(rows) + 1
             model.train()
-            with seeded(seed, "dropout", epoch, device=device):
+            with seeded(seed, "dropout", epoch, device=device), without_subnormals():
                 batches = _passes(sets["train"], batch_size, seed, epoch, endless=epoch_evals is not None)
                 evals, batch_loss = _epoch(gradient, optimizer, map(move, batches), epoch_evals)
             spent += evals
