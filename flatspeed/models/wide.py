@@ -73,22 +73,10 @@ static void across(room *r, view a, int rows, int terms) {
 # %% ../../nbs/models/wide.ipynb #2e6d4a87
 _PRODUCT = r"""
 typedef struct {
-  view out, next; /* where the strip's sums go in the end, and the part of a that comes next */
-  const float *next_b;
-  int rows, columns, next_rows, next_terms, n, side, first, left, add;
+  view out;
+  int rows, columns, side; /* The part of `out` that is meant, and which of two strips it is. */
+  int first, left, add;    /* Whether this is the first block of terms, and how many follow. */
 } task;
-
-/* Ask for a little of what will be needed soon, so that memory and arithmetic work at once. */
-INLINE void foresee(const room *r, const task *t, int p) {
-  if (!t->side && p < t->next_rows) UNROLL(i, 4) {
-    view a = t->next;
-    if (r->step == 1) __builtin_prefetch(a.at + a.rows[p] + a.columns[0] + 16 * i, 0, 2);
-    else __builtin_prefetch(a.at + a.rows[MIN(p | 15, t->next_rows - 1)] + a.columns[MIN(p % 16 * 4 + i, t->next_terms - 1)], 0, 2);
-  }
-  if (t->side && p < 4 * t->next_terms) UNROLL(i, 4) __builtin_prefetch(t->next_b + (long)p / 4 * t->n + p % 4 * 64 + 16 * i, 0, 2);
-  if (t->left < 4) UNROLL(i, 2)
-    __builtin_prefetch(t->out.at + t->out.rows[p] + t->out.columns[MIN(32 * t->left + 16 * i, t->columns - 1)], 0, 2);
-}
 
 /* A strip of `wide` vectors, for `deep` rows at a time. Terms that are zero in all of these rows are skipped. */
 INLINE void sweep(room *r, const task *t, int deep, int wide) {
@@ -98,7 +86,10 @@ INLINE void sweep(room *r, const task *t, int deep, int wide) {
     const float *line[3];
     flags on = 0;
     UNROLL(i, deep) on |= r->on[p + i], line[i] = r->line[p + i];
-    UNROLL(i, deep) foresee(r, t, MIN(p + i, t->rows - 1));
+    if (t->left < 4) UNROLL(i, deep) UNROLL(v, 2) { /* The last four blocks each ask for a quarter of the result. */
+      int column = t->out.columns[MIN(32 * t->left + 16 * v, t->columns - 1)];
+      __builtin_prefetch(t->out.at + t->out.rows[MIN(p + i, t->rows - 1)] + column, 0, 2);
+    }
     if (t->first) UNROLL(i, deep) UNROLL(v, wide) sum[i][v] = (__m512){0};
     else UNROLL(i, deep) UNROLL(v, wide) sum[i][v] = kept[i][v];
     for (; on; on &= on - 1) {
@@ -121,14 +112,16 @@ INLINE void sweep(room *r, const task *t, int deep, int wide) {
   }
 }
 
-static void strip(room *r, const task *t, const float *b, int terms, int dense) {
+static void strip(room *r, const task *t, const float *b, long n, int terms, int dense) {
   int wide = (t->columns + 15) / 16;
   FOR(k, terms) FOR(v, wide)
-    r->strip[k][v] = _mm512_maskz_loadu_ps(16 * v + 8 < t->columns ? 0xffff : 0xff, b + (long)k * t->n + 16 * v);
-  UNROLL(less, 4) if (wide == STRIP - less) { if (dense) sweep(r, t, 3, STRIP - less); else sweep(r, t, 1, STRIP - less); }
+    r->strip[k][v] = _mm512_maskz_loadu_ps(16 * v + 8 < t->columns ? 0xffff : 0xff, b + k * n + 16 * v);
+  UNROLL(less, 4) if (wide == STRIP - less) {
+    if (dense) sweep(r, t, 3, STRIP - less); else sweep(r, t, 1, STRIP - less);
+  }
 }
 
-/* b is contiguous, with more than 48 columns. Returns 0 if there is no memory. */
+/* b is contiguous, with at least 96 columns. Returns 0 if there is no memory. */
 int product(view out, view a, const float *b, int m, int terms, int n, int add) {
   room *r;
   if (posix_memalign((void **)&r, 64, sizeof *r)) return 0;
@@ -139,13 +132,11 @@ int product(view out, view a, const float *b, int m, int terms, int n, int add) 
     (run < 16 ? across : along)(r, (view){a.at, a.rows + p, a.columns + k}, rows, count);
     FOR(i, 2) r->on[rows + i] = 0, r->line[rows + i] = r->line[0];
     FOR(i, rows) used += __builtin_popcountll(r->on[i]);
-    int next_k = (k + count) % terms, next_s = next_k ? s : s + 2 < strips ? s + 2 : 0, next_p = next_k || next_s ? p : p + rows;
     FOR(side, MIN(2, strips - s)) {
       int j = (s + side) * vectors / strips * 16, end = MIN(n, (s + side + 1) * vectors / strips * 16);
-      task t = {{out.at, out.rows + p, out.columns + j}, {a.at, a.rows + next_p, a.columns + next_k},
-                b + (long)next_k * n + next_s * vectors / strips * 16, rows, end - j, MIN(BAND, m - next_p),
-                MIN(BLOCK, terms - next_k), n, side, !k, (terms - k - count + BLOCK - 1) / BLOCK, add};
-      strip(r, &t, b + (long)k * n + j, count, used > 0.55 * rows * count);
+      int left = (terms - k - count + BLOCK - 1) / BLOCK;
+      task t = {{out.at, out.rows + p, out.columns + j}, rows, end - j, side, !k, left, add};
+      strip(r, &t, b + (long)k * n + j, n, count, used > 0.55 * rows * count);
     }
   }
   free(r);
