@@ -35,6 +35,7 @@ def made_up(specs, *, sign=1):
         status="converged",
         note="",
         epochs_run=20,
+        parameters=1234,
         sotl=10 * slowness,
         tse_ema=5 * slowness,
         pac_bayes_sharpness=rng.uniform(100, 900, len(runs)),
@@ -109,7 +110,8 @@ def test_what_went_wrong_or_was_not_run_is_counted(built):
 def test_a_full_size_row_stands_beside_the_printed_one(built):
     table = pd.read_csv(built[1].parent / "tables/flatness-rows.csv").set_index("Source")
     assert table.loc["Printed", "Accuracy"].tolist() == pytest.approx([0.7133, 0.5071])
-    assert built[2]["facts"]["flatness-rows-outcomes"]["missing"] == "ResNet"
+    outcomes = built[2]["facts"]["flatness-rows-outcomes"]
+    assert outcomes["missing"] == "ResNet" and {run["weights"] for run in outcomes["runs"]} == {"1,234"}
     assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
 
 
