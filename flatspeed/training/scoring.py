@@ -15,11 +15,13 @@ from ..core.seeds import generator, seeded
 from ..core.sources import Source
 
 # %% ../../nbs/training/scoring.ipynb #1523cc8d
-def _batch_size(source: Source, device: torch.device) -> int:
+def _batch_size(model: nn.Module, source: Source) -> int:
     inputs, _ = source.take(torch.zeros(1, dtype=torch.long))
     if not isinstance(inputs, Tensor):
         return 64
-    numbers, most = (100_000, 512) if device.type == "cpu" else (3_200_000, 1024)
+    numbers, most = (100_000, 512) if device_of(model).type == "cpu" else (3_200_000, 1024)
+    if {type(part) for part in model.modules()} <= {nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU}:
+        numbers = max(numbers, 800_000)
     return min(max(numbers // inputs.numel(), 8), most)
 
 
@@ -46,7 +48,7 @@ def score(
         rows = torch.randperm(len(source), generator=generator(0, "monitor"))[:most].sort().values
     device = device_of(model)
     with seeded(seed, "transforms", device=device), eval_mode(model):
-        batches = source.batches(_batch_size(source, device), generator(seed, "views", device=source.device), rows=rows)
+        batches = source.batches(_batch_size(model, source), generator(seed, "views", device=source.device), rows=rows)
         if not f1:
             loss, error, _ = evaluate(model, batches, loss_fn)
             return {"loss": loss, "error": error}
