@@ -52,6 +52,7 @@ def made_up(specs, *, sign=1):
 def save(results, group, runs):
     epochs = runs[["key", "sotl"]].merge(pd.DataFrame({"epoch": range(1, 21)}), how="cross")
     epochs["train_loss"] = epochs.pop("sotl") / epochs["epoch"]
+    epochs["train_error"] = 0.5 / epochs["epoch"]
     noise = runs[["key"]][:2].merge(
         pd.DataFrame({"std": [0.01, 0.1], "error": [0.0, 0.5], "error_se": 0.01}), how="cross"
     )
@@ -71,7 +72,10 @@ def built(tmp_path_factory):
     save(results, "logit_averaging", runs)
     row = made_up([flatness.specs("full", "control")[0].replace(depth=2, width=8, lr=0.01)])
     save(results, "rows", row.assign(published_group="control", sotl=20.0))
-    results.save("rows", "row_mlp", {}, runs=row.assign(published_group="mlp", width=16))
+    rising = pd.DataFrame(
+        {"key": "rising", "epoch": [1, 2, 3], "train_loss": [2, 1, 3], "train_error": [0.6, 0.3, 0.9]}
+    )
+    results.save("rows", "row_mlp", {}, runs=row.assign(key="rising", published_group="mlp", width=16), epochs=rising)
     pdf = build(results, "demo", folder / "out", MANUSCRIPT, chapters=["flatness"])
     return results, pdf, json.loads((folder / "out/sheet.json").read_text("utf-8"))
 
@@ -112,6 +116,7 @@ def test_a_full_size_row_stands_beside_the_printed_one(built):
     assert table.loc["Printed", "Accuracy"].tolist() == pytest.approx([0.7133, 0.5071])
     outcomes = built[2]["facts"]["flatness-rows-outcomes"]
     assert outcomes["missing"] == "ResNet" and {run["weights"] for run in outcomes["runs"]} == {"1,234"}
+    assert [run["best"] for run in outcomes["runs"]] == [None, {"epoch": 2, "error": "30.0%"}]
     assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
 
 

@@ -241,7 +241,7 @@ The printed rows of logit averaging call for care: they imply training errors of
   The most direct check of our reconstruction is to repeat some of the printed rows on all of CIFAR-10, at the paper's sizes (#see("flatness-rows")).
   #let rows = fact("flatness-rows-outcomes")
   #for run in rows.runs [
-    - *#run.name* (#run.weights weights): #run.ending. Its training error is #run.errors.first(), where the printed row implies #run.errors.last(), and its test accuracy differs from the printed one by #run.points points.
+    - *#run.name* (#run.weights weights): #run.ending. Its training error is #run.errors.first(), where the printed row implies #run.errors.last(), and its test accuracy differs from the printed one by #run.points points.#if run.best != none [ Its training loss was lowest at epoch #run.best.epoch, with an error of #run.best.error.]
   ]
 
   #if rows.runs.any(run => not run.fitted) [

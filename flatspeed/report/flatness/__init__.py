@@ -47,9 +47,13 @@ def _ceiling(sheet: Sheet, control: pd.DataFrame) -> Estimate:
 
 
 def _full_size_runs(results: Results) -> pd.DataFrame:
-    "The paper's own rows, whether they were trained together or one by one."
-    found = [results.read("flatness").query("group == 'rows'")] if "rows" in results.groups("flatness") else []
-    found += [results.read("rows")] if results.groups("rows") else []
+    "The paper's own rows, whether they were trained together or one by one, with the epoch of each one's lowest loss."
+    found = []
+    for name in ("flatness", "rows"):
+        if own := [group for group in results.groups(name) if group.startswith("row")]:
+            lowest = results.read(name, "epochs").sort_values("train_loss").drop_duplicates("key").set_index("key")
+            runs = results.read(name).join(lowest[["epoch", "train_error"]].add_prefix("best_"), on="key")
+            found.append(runs[runs["group"].isin(own)])
     return pd.concat(found).drop_duplicates(["published_group", "batch_size"], keep="last") if found else pd.DataFrame()
 
 

@@ -66,6 +66,9 @@ def _outcome(run: pd.Series, row: pd.Series) -> dict[str, Any]:
         "errors": [number(1 - each["test_accuracy"] - each["gen_gap"], ".1%") for each in (run, row)],
         "points": number(100 * (run["test_accuracy"] - row["test_accuracy"]), "+.1f"),
         "fitted": bool(1 - run["train_accuracy"] <= UNFINISHED),
+        "best": None
+        if not run.get("best_epoch", math.inf) < run["epochs_run"]
+        else {"epoch": int(run["best_epoch"]), "error": number(run["best_train_error"], ".1%")},
     }
 
 
