@@ -249,10 +249,10 @@ The printed rows of logit averaging call for care: they imply training errors of
     Its sharpness is undefined if its training error is above the threshold.
   ]
   #if rows.at("second batch") [The paper gives no batch size. We tried the larger one after seeing the first run.]
-  #if rows.missing != "" [*The rows of #rows.missing have not been run,* so nothing here shows how close those networks are to the paper's.]
+  #if rows.missing != "" [*The rows of #rows.missing have no finished run,* so nothing here shows how close those networks are to the paper's.]
 
   The printed measures are not in the units of their equations, so we convert ours.
-  SOTL and SOTL-E become $sqrt(v slash 50\,000)$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.
+  SOTL and SOTL-E become $sqrt(v slash "50,000")$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.
   TSE-EMA is multiplied by $1 - #setup.decay$.
   We inferred these units from the sizes of the printed numbers. They are a guess, and they change no ranking.
 ] else [
