@@ -58,6 +58,7 @@
   notice[
     *This is a small-scale study.* It uses subsets of the papers' data and smaller networks.
     A verdict holds for these runs. It does not settle what happens at the papers' own size.
+    #if has("flatness-rows") [Only the runs of #see("flatness-rows") have that size.]
   ]
 }
 
