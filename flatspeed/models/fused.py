@@ -17,7 +17,7 @@ from . import products
 from .architectures import BasicBlock
 from .compiling import address, compiled
 from .nets import ConvNet
-from .products import View, multiply, offsets, table
+from .products import View, crossed, multiply, offsets, table
 
 # %% ../../nbs/models/fused.ipynb #fefa58b7
 _PASSES = r"""
@@ -136,15 +136,15 @@ class _Layer(torch.autograd.Function):
         of_z = torch.empty_like(out) if gain is not None and ctx.needs_input_grad[4] else of_skip
         of_gain = None if gain is None else out.new_empty(channels)
         _pass("back", of_skip, of_shift, of_gain, of_z, grad, out, z, gain, mean, variance, like=z, numbers=ctx.numbers)
-        windows, of_weight = _windows(padded, size, ctx.stride)[0], out.new_empty(*weight.shape[1:], channels)
-        multiply(table(of_weight), windows.transposed(), of_z.flatten(0, 2))
+        windows = _windows(padded, size, ctx.stride)[0]
+        of_weight = crossed(of_z.flatten(0, 2), windows).unflatten(1, weight.shape[1:])
         if ctx.needs_input_grad[0]:
             spread = size > 1 or ctx.stride > 1  # Windows overlap, or leave gaps.
             of_x = torch.zeros_like(padded) if spread else torch.empty_like(padded)
             multiply(windows._replace(numbers=of_x), table(of_z), weight.flatten(1), add=spread)
             of_x = of_x[:, size // 2 : of_x.shape[1] - size // 2, size // 2 : of_x.shape[2] - size // 2]
         of_added = of_skip if ctx.needs_input_grad[4] else None
-        return of_x, of_weight.permute(3, 0, 1, 2), of_gain, of_shift, of_added, None, None
+        return of_x, of_weight, of_gain, of_shift, of_added, None, None
 
 
 def layer(
