@@ -7,6 +7,7 @@ __all__ = ['in_bfloat16', 'layer', 'fused_logits', 'can_fuse']
 
 # %% ../../nbs/models/fused.ipynb #6996d377
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .architectures import BasicBlock
 from .compiling import address, compiled
 from .nets import ConvNet
 from .products import View, crossed, multiply, offsets, table
+from .sharing import both
 
 # %% ../../nbs/models/fused.ipynb #fefa58b7
 _PASSES = r"""
@@ -132,19 +134,23 @@ class _Layer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         padded, weight, out, z, gain, mean, variance = ctx.saved_tensors
         (channels, size), grad = weight.shape[:2], grad.contiguous()
-        of_skip, of_shift, of_x = torch.empty_like(out), out.new_empty(channels), None
+        of_skip, of_shift = torch.empty_like(out), out.new_empty(channels)
         of_z = torch.empty_like(out) if gain is not None and ctx.needs_input_grad[4] else of_skip
         of_gain = None if gain is None else out.new_empty(channels)
         _pass("back", of_skip, of_shift, of_gain, of_z, grad, out, z, gain, mean, variance, like=z, numbers=ctx.numbers)
         windows = _windows(padded, size, ctx.stride)[0]
-        of_weight = crossed(of_z.flatten(0, 2), windows).unflatten(1, weight.shape[1:])
-        if ctx.needs_input_grad[0]:
+
+        def of_input() -> Tensor:
             spread = size > 1 or ctx.stride > 1  # Windows overlap, or leave gaps.
             of_x = torch.zeros_like(padded) if spread else torch.empty_like(padded)
             multiply(windows._replace(numbers=of_x), table(of_z), weight.flatten(1), add=spread)
-            of_x = of_x[:, size // 2 : of_x.shape[1] - size // 2, size // 2 : of_x.shape[2] - size // 2]
+            return of_x[:, size // 2 : of_x.shape[1] - size // 2, size // 2 : of_x.shape[2] - size // 2]
+
+        of_weights = partial(crossed, of_z.flatten(0, 2), windows)
+        work = of_z.numel() * windows.columns.numel()
+        of_x, of_weight = both(of_input, of_weights, work) if ctx.needs_input_grad[0] else (None, of_weights())
         of_added = of_skip if ctx.needs_input_grad[4] else None
-        return of_x, of_weight, of_gain, of_shift, of_added, None, None
+        return of_x, of_weight.unflatten(1, weight.shape[1:]), of_gain, of_shift, of_added, None, None
 
 
 def layer(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .compiling import address, compiled
+from .sharing import both, worth_sharing
 from .sparse import sparse_library
 from .wide import wide_library
 
@@ -110,8 +111,8 @@ class _View(ctypes.Structure):
     _fields_ = [(name, ctypes.c_void_p) for name in View._fields]
 
 
-def _for_c(view: View) -> _View:
-    return _View(*map(Tensor.data_ptr, view))
+def _for_c(view: View, first_row: int = 0) -> _View:
+    return _View(view.numbers.data_ptr(), view.rows.data_ptr() + 4 * first_row, view.columns.data_ptr())
 
 
 def library() -> ctypes.CDLL | None:
@@ -127,7 +128,17 @@ def _density(a: View) -> int:
 
 def _call(code: ctypes.CDLL | None, out: View, a: View, *b: object, add: bool = False) -> None:
     assert code is not None
-    if not code.product(_for_c(out), _for_c(a), *b, out.rows.numel(), a.columns.numel(), out.columns.numel(), add):
+    m, terms, n = out.rows.numel(), a.columns.numel(), out.columns.numel()
+
+    def part(start: int, end: int) -> int:
+        views = _for_c(out, start), _for_c(a, start)
+        return int(code.product(*views, *b, end - start, terms, n, add))
+
+    if add or not worth_sharing(m * terms * n):  # Rows that are added to may overlap.
+        done = part(0, m)
+    else:
+        done = all(both(lambda: part(0, m // 16 * 8), lambda: part(m // 16 * 8, m), m * terms * n))
+    if not done:
         raise MemoryError
 
 

@@ -105,7 +105,8 @@ int product(view out, view a, view b, int m, int terms, int n, int add) {
       if (!j) survey(room->on[i], part, rows, count);
       for (int side = 0, at = j; side < 2; side++, at += 8 * wide[0]) {
         view to = {out.at, out.rows + p, out.columns + at}, from = {b.at, b.rows + k, b.columns + at};
-        ALL(w, STRIP) if (wide[side] == w + 1) sweep(room->strip, room->on[i], to, part, from, rows, count, add || k, w + 1);
+        ALL(w, STRIP) if (wide[side] == w + 1)
+          sweep(room->strip, room->on[i], to, part, from, rows, count, add || k, w + 1);
       }
     }
   }

@@ -21,6 +21,7 @@ import torch
 from ..core.devices import pick_device
 from ..core.errors import FlatspeedError, FlatspeedWarning
 from ..measures.registry import Measure, resolve
+from ..models.sharing import second_core
 from .inputs import Examples, Links, data_fields
 from .measuring import add_measures, missing
 from .training import report_progress, train
@@ -43,6 +44,7 @@ class Job:
     device: str | None
     keep_weights: bool
     checkpoint_seconds: float
+    spare_core: bool = False
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def run_job(job: Job) -> Outcome:
     notes: list[str] = []
     if not run.path.is_dir():
         raise StoreError(f"A worker cannot see the store {job.store}. Put it on a disk that every worker shares.")
-    with _alone(), run.claim() as mine, warnings.catch_warnings(record=True) as caught:
+    with _alone(), second_core(job.spare_core), run.claim() as mine, warnings.catch_warnings(record=True) as caught:
         if not mine:
             return Outcome("busy")
         warnings.simplefilter("always", FlatspeedWarning)

@@ -7,6 +7,7 @@ __all__ = ['REVISIONS', 'plan_jobs', 'work_left', 'sweep']
 
 # %% ../../nbs/runner/sweeping.ipynb #748e24fc
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -97,6 +98,8 @@ def _run(
             jobs, lambda job: executor.submit(run_job, job), at_once=workers or 1000, cached=cached, progress=progress
         )
     devices = worker_devices(workers, jobs[0].device, gpus=torch.cuda.device_count(), cores=cores())[: len(jobs)]
+    if workers is None and 2 * len(jobs) <= cores():
+        jobs = [dataclasses.replace(job, spare_core=True) for job in jobs]
     with contextlib.closing(Pool(devices)) as pool:
         return dispatch(
             jobs, lambda job: pool.submit(run_job, job), at_once=len(devices), cached=cached, progress=progress
