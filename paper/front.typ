@@ -32,6 +32,10 @@
       Taken one setting at a time, that τ is #along.depth along depth, #along.width along width and #along.rate along the rate.
       #if has("flatness-ceiling") [Between the gaps of two seeds of that grid, τ is #fact("flatness-ceiling").text.]
     ] else [We have not trained its control group at this scale.]
+    #if has("flatness-rows") {
+      let scores = fact("flatness-rows-outcomes").runs.map(run => [#run.accuracies.first() against #run.accuracies.last() (#run.name)])
+      [We trained some of the first paper's rows again at full size. Their test accuracies, against the printed ones, are #scores.join("; ").]
+    }
   ]
 }
 

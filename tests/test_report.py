@@ -117,6 +117,7 @@ def test_a_full_size_row_stands_beside_the_printed_one(built):
     outcomes = built[2]["facts"]["flatness-rows-outcomes"]
     assert outcomes["missing"] == "ResNet" and {run["weights"] for run in outcomes["runs"]} == {"1,234"}
     assert [run["best"] for run in outcomes["runs"]] == [None, {"epoch": 2, "error": "30.0%"}]
+    assert [run["accuracies"][1] for run in outcomes["runs"]] == ["71.3%", "50.7%"]
     assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
 
 

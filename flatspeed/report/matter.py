@@ -90,6 +90,9 @@ def write(results: Results, sheet: Sheet) -> None:
         )
     produced = provenance(results)
     if len(produced):
-        caption = "What produced our results. Hours are core-hours, without the measuring. A + marks local changes."
+        caption = (
+            "What produced our results. Hours are core-hours, without the measuring. A + marks local changes. "
+            "A resumed run is listed under the commit and the hardware that finished it."
+        )
         sheet.table("provenance", produced, caption=caption, source=other("recorded when each group was saved"))
     sheet.fact("index", index(sheet))

@@ -80,7 +80,7 @@ SIZES = {
 # %% ../../nbs/studies/flatness.ipynb #96657786
 ROWS = {"control": 8, "resnet": 8, "mlp": 16}  # The width of each; all have depth 2 and rate 0.01.
 ON_REQUEST = ("rows", *(f"row_{name}" for name in ROWS), "row_mlp_128")
-_ROW_SECONDS = {"skipinit": 2.5e4, "resnet": 2.5e4, "mlp": 2e3}
+_ROW_SECONDS = {"skipinit": 1.2e4, "resnet": 1.1e4, "mlp": 3e3}
 
 
 def groups(scale: str) -> list[str]:

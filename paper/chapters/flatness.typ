@@ -244,17 +244,25 @@ The printed rows of logit averaging call for care: they imply training errors of
     - *#run.name* (#run.weights weights): #run.ending. Its training error is #run.errors.first(), where the printed row implies #run.errors.last(), and its test accuracy differs from the printed one by #run.points points.#if run.best != none [ Its training loss was lowest at epoch #run.best.epoch, with an error of #run.best.error.]
   ]
 
+  #for pair in fact("flatness-rows-orders") [
+    Our #pair.first and #pair.second stand in the printed order in #pair.alike of the table's #pair.columns scores, which are not independent.
+    #if pair.higher != "" [Here and in print, the #pair.second is higher in #pair.higher.]
+    #if pair.lower != "" [In both, the #pair.second is lower in #pair.lower.]
+    #if pair.unlike != "" [The order is reversed in #pair.unlike.]
+  ]
+  Each run has one seed, so we cannot say how much of a difference is chance.
+
   #if rows.runs.any(run => not run.fitted) [
     A run that fails to fit its data where the printed one did shows that our settings are not the paper's.
     Its sharpness is undefined if its training error is above the threshold.
   ]
-  #if rows.at("second batch") [The paper gives no batch size. We tried the larger one after seeing the first run.]
+  #if rows.at("second batch") [The paper gives no batch size. Where a row has two runs, we tried the larger batch after seeing the first.]
   #if rows.missing != "" [*The rows of #rows.missing have no finished run,* so nothing here shows how close those networks are to the paper's.]
 
   The printed measures are not in the units of their equations, so we convert ours.
   SOTL and SOTL-E become $sqrt(v slash "50,000")$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.
   TSE-EMA is multiplied by $1 - #setup.decay$.
-  We inferred these units from the sizes of the printed numbers. They are a guess, and they change no ranking.
+  We inferred these units from the sizes of the printed numbers. They are a guess. They change no ranking, except that the converted sensitivity starts from another quantity than the defined one.
 ] else [
   These results hold no repeat of a printed row on all of CIFAR-10 at the paper's sizes: that has not been run here.
   Nothing in this chapter shows, therefore, how close our networks are to the paper's.

@@ -7,6 +7,7 @@ __all__ = ['run_tables', 'in_printed_units', 'full_size']
 
 # %% ../../../nbs/report/flatness/listings.ipynb #9abd9874
 import math
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
@@ -56,11 +57,24 @@ def in_printed_units(run: pd.Series, decay: float) -> dict[str, float]:
         "tse_ema": (1 - decay) * run["tse_ema"]
     }
 
+# %% ../../../nbs/report/flatness/listings.ipynb #8453e3a7
+def _orders(ours: pd.DataFrame, printed: pd.DataFrame) -> list[dict[str, Any]]:
+    "For each pair of networks, the columns in which the second is higher in both tables, lower in both, or unlike."
+    pairs = []
+    for first, second in combinations(ours.index, 2):
+        here, there = (table.loc[second] - table.loc[first] for table in (ours, printed))
+        kinds = {"higher": (here > 0) & (there > 0), "lower": (here < 0) & (there < 0), "unlike": here * there < 0}
+        counts = {"alike": int((here * there > 0).sum()), "columns": len(here)}
+        names = {kind: listed(here.index[chosen]) for kind, chosen in kinds.items()}
+        pairs.append({"first": first, "second": second, **counts, **names})
+    return pairs
+
 # %% ../../../nbs/report/flatness/listings.ipynb #0a41347a
 def _outcome(run: pd.Series, row: pd.Series) -> dict[str, Any]:
     "What the text says of a run, against its printed row."
     return {
         "name": f"{GROUPS[run['published_group']]}, batch {run['batch_size']}",
+        "accuracies": [number(each["test_accuracy"], ".1%") for each in (run, row)],
         "ending": f"{ENDINGS[run['status']]} at epoch {run['epochs_run']}, in {run['precision']}",
         "weights": number(run["parameters"], ",.0f"),
         "errors": [number(1 - each["test_accuracy"] - each["gen_gap"], ".1%") for each in (run, row)],
@@ -77,6 +91,8 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
     printed = published("runs").set_index(["group", *GRID])
     lines: list[dict[str, Any]] = []
     outcomes = []
+    converged: dict[str, dict[str, Any]] = {}
+    originals: dict[str, dict[str, Any]] = {}
     for (group, depth, width, rate), own in runs.groupby(["published_group", *GRID]):
         row, name = printed.loc[(group, depth, width, rate)], f"{GROUPS[group]} {depth}×{width}, {rate:g}"
         lines.append({"Network": name, "Source": "Printed", "Batch": None, **row[list(_SCORES)].to_dict()})
@@ -85,6 +101,9 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
             lines.append(line | {"Source": "Here, converted", **in_printed_units(run, decay)})
             lines.append(line | {"Source": "Here, as defined"})
             outcomes.append(_outcome(run, row))
+            if run["status"] == "converged":
+                converged.setdefault(GROUPS[group], line | in_printed_units(run, decay))
+                originals[GROUPS[group]] = row.to_dict()
     endings = "; ".join(f"{each['name']}, {each['ending']}" for each in outcomes)
     sheet.table(
         "flatness-rows",
@@ -93,8 +112,13 @@ def full_size(sheet: Sheet, runs: pd.DataFrame, decay: float) -> None:
         "width and its rate. Converted values are in the units that the printed columns appear to have. "
         f"How the runs ended: {endings}.",
         source=[PRINTED, measured("all of CIFAR-10", "full")],
-        formats={"Accuracy": ".2%", "Batch": ".0f"},
+        formats={"Accuracy": ".2%", "Batch": ".0f", "Sensitivity": ".2g"},
     )
     missing = listed(GROUPS[group] for group in ROWS if group not in set(runs["published_group"]))
     second_batch = bool(runs["published_group"].duplicated().any())
     sheet.fact("flatness-rows-outcomes", {"runs": outcomes, "missing": missing, "second batch": second_batch})
+    ours, theirs = (
+        pd.DataFrame(list(each.values()), index=list(each), columns=list(_SCORES), dtype=float).rename(columns=_SCORES)
+        for each in (converged, originals)
+    )
+    sheet.fact("flatness-rows-orders", _orders(ours, theirs))
