@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-_First, _Second = TypeVar("_First"), TypeVar("_Second")
+_First = TypeVar("_First")
+_Second = TypeVar("_Second")
 _SPARE = ContextVar("spare", default=False)
 _LARGE = 4e7  # Multiply-adds that take several times as long as starting a thread.
 
