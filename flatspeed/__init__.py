@@ -6,21 +6,25 @@ __version__ = "0.1.0"
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/init.ipynb #107d2e5e
+# %% ../nbs/init.ipynb #d2a95bf7
 import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # What type checkers and editors see.
     from flatspeed import optim as optim
     from flatspeed import plot as plot
+    from flatspeed.checkpoints import measure_checkpoints as measure_checkpoints
     from flatspeed.core.errors import FlatspeedError as FlatspeedError
     from flatspeed.core.errors import FlatspeedWarning as FlatspeedWarning
+    from flatspeed.core.tasks import Task as Task
     from flatspeed.exploring import explore as explore
     from flatspeed.logs.ranking import rank as rank
     from flatspeed.logs.reading import read_curves as read_curves
+    from flatspeed.measures.layers import measure_layers as measure_layers
     from flatspeed.measures.measuring import measure as measure
     from flatspeed.measures.noise import error_curve as error_curve
     from flatspeed.measures.slices import loss_slice as loss_slice
+    from flatspeed.measures.spectrum import spectrum as spectrum
     from flatspeed.measures.speed import training_speed as training_speed
     from flatspeed.printed.catalogue import published as published
     from flatspeed.runner.sweeping import sweep as sweep
@@ -28,13 +32,17 @@ if TYPE_CHECKING:  # What type checkers and editors see.
     from flatspeed.stats.comparison import compare as compare
     from flatspeed.stats.correlation import correlate as correlate
     from flatspeed.store.loading import load as load
+    from flatspeed.store.status import status as status
+    from flatspeed.tracking import Tracker as Tracker
     from flatspeed.training.loop import fit as fit
 
-# %% ../nbs/init.ipynb #ddb77c2c
+# %% ../nbs/init.ipynb #d65ea5e1
 _HOMES = {
     "FlatspeedError": "core.errors",
     "FlatspeedWarning": "core.errors",
     "Spec": "spec",
+    "Task": "core.tasks",
+    "Tracker": "tracking",
     "compare": "stats.comparison",
     "correlate": "stats.correlation",
     "error_curve": "measures.noise",
@@ -43,9 +51,13 @@ _HOMES = {
     "load": "store.loading",
     "loss_slice": "measures.slices",
     "measure": "measures.measuring",
+    "measure_checkpoints": "checkpoints",
+    "measure_layers": "measures.layers",
     "published": "printed.catalogue",
     "rank": "logs.ranking",
     "read_curves": "logs.reading",
+    "spectrum": "measures.spectrum",
+    "status": "store.status",
     "sweep": "runner.sweeping",
     "training_speed": "measures.speed",
 }

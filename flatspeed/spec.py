@@ -84,7 +84,7 @@ def _normal(field: "dataclasses.Field[Any]", value: Any) -> Any:
             raise FlatspeedError(f"{field.name} must be a dict of JSON values ({error}).") from error
     return _name(field.name, value)
 
-# %% ../nbs/spec.ipynb #2ffef99c
+# %% ../nbs/spec.ipynb #93aa98b9
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Spec:
     """One training run. `docs/sweeps.md` describes every field.
@@ -107,9 +107,12 @@ class Spec:
     width_unit: int | None = None
     model_options: Mapping[str, Any] = Options({})
     loss: str | None = None
+    task: str | None = None
     precision: str = "float32"
+    cuda_graph: bool = False
     # The optimizer
     optimizer: str = "sgd"
+    optimizer_options: Mapping[str, Any] = Options({})
     base: str = "sgd"
     batch_size: int = 32
     momentum: float = 0.9
@@ -178,7 +181,7 @@ def _axis(name: str, values: Any) -> Any:
         raise FlatspeedError(f"The grid has no values for {name}. Give at least one.")
     return values
 
-# %% ../nbs/spec.ipynb #185d3123
+# %% ../nbs/spec.ipynb #8cc84a60
 def settings(spec: Spec) -> dict[str, Any]:
     "The fields that differ from their defaults, as JSON values."
     changed = {name: value for name, value in vars(spec).items() if value != FIELDS[name]}
@@ -188,7 +191,7 @@ def settings(spec: Spec) -> dict[str, Any]:
 def columns(fields: Mapping[str, Any]) -> dict[str, Any]:
     "A table's cells for a spec's `settings`: every field, with options as JSON text."
     cells = {**FIELDS, **fields}
-    return cells | {name: canonical(dict(cells[name])) for name in ("model_options", "data_options")}
+    return cells | {name: canonical(dict(cells[name])) for name in FIELDS if name.endswith("_options")}
 
 
 def run_key(spec: Spec, fingerprint: str, revisions: Mapping[str, int] | None = None) -> str:

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 import flatspeed as fs
-from flatspeed.models.sharing import worth_sharing
 from flatspeed.runner import job
 from flatspeed.store import files, folder
 from flatspeed.store.status import states
@@ -265,16 +264,3 @@ def test_bfloat16_is_another_run_that_learns_alike(spec, tmp_path, monkeypatch, 
         runs = sweep(specs, tmp_path / "s")
     assert runs.key[0] != runs.key[1] and runs.sotl[0] != runs.sotl[1]
     assert runs.sotl[1] == pytest.approx(runs.sotl[0], rel=0.05)
-
-
-@pytest.mark.parametrize("runs, workers, spare", [(2, None, True), (3, None, False), (1, 1, False)])
-def test_a_second_core_is_used_only_where_every_run_has_one(spec, tmp_path, monkeypatch, runs, workers, spare):
-    class Here(ThreadPoolExecutor):
-        close = ThreadPoolExecutor.shutdown
-
-    seen, train = [], job.train
-    monkeypatch.setattr(job, "train", lambda *given: seen.append(worth_sharing(10**12)) or train(*given))
-    monkeypatch.setattr("flatspeed.runner.sweeping.Pool", lambda devices: Here(1))
-    monkeypatch.setattr("flatspeed.runner.sweeping.cores", lambda: 4)
-    fs.sweep(spec.grid(seed=range(runs)), store=tmp_path / "s", workers=workers, measures="weight_norm", progress=False)
-    assert seen == [spare] * runs

@@ -20,20 +20,24 @@ from .devices import device_of
 from .errors import FlatspeedError
 from .sources import Batch, Inputs, each
 
-# %% ../../nbs/core/evaluation.ipynb #930f59fe
+# %% ../../nbs/core/evaluation.ipynb #2d06c7ea
 LossFn = Callable[[Tensor, Tensor], Tensor]
 
 
 def mover(model: nn.Module) -> Callable[[Batch], Batch]:
-    "A function that brings a batch to the model's device, and its floats to the model's precision."
+    "A function that brings a batch to the model's device, and its floats to the model's precision or autocast's."
     device = device_of(model)
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
+    rounded = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
-    def move(column: Tensor, to: torch.dtype | None = dtype) -> Tensor:
-        return column.to(device, to if column.is_floating_point() else None)
+    def move(column: Tensor, to: torch.dtype | None = dtype, kept: torch.dtype | None = rounded) -> Tensor:
+        return column.to(device, to if column.is_floating_point() and column.dtype != kept else None)
 
     # Targets meet the output, which `forward` gives in at least float32.
-    return lambda batch: (each(batch[0], move), move(batch[1], dtype and torch.promote_types(dtype, torch.float32)))
+    return lambda batch: (
+        each(batch[0], move),
+        move(batch[1], dtype and torch.promote_types(dtype, torch.float32), None),
+    )
 
 
 def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:

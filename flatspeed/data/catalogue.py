@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BUILT_IN', 'data_root', 'locate', 'read_parts', 'factory_parts', 'count_classes', 'array_sources']
 
-# %% ../../nbs/data/catalogue.ipynb #a838b6f8
+# %% ../../nbs/data/catalogue.ipynb #9d18c5a4
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.errors import FlatspeedError, choose
+from ..core.errors import FlatspeedError, choose, real
 from ..core.factories import call_factory
 from ..core.seeds import seeded
 from ..core.sources import Source, Tensors, as_source
@@ -24,7 +24,7 @@ from .text import TEXT_SETS, read_text
 
 BUILT_IN = ("digits", "cifar10", "cifar100", *TEXT_SETS)
 
-# %% ../../nbs/data/catalogue.ipynb #34034ae3
+# %% ../../nbs/data/catalogue.ipynb #bda52466
 def data_root() -> Path:
     "The folder that holds the data sets."
     return Path(os.environ.get("FLATSPEED_DATA") or "~/.cache/flatspeed").expanduser().resolve()
@@ -46,14 +46,15 @@ def locate(name: str) -> Path:
 
 def read_parts(name: str, place: Path, options: Mapping[str, Any]) -> Parts:
     "Read the data `name` from the `place` that `locate` gave."
-    allowed = ["max_length"] if name in TEXT_SETS else ["size"] if name not in BUILT_IN and place.is_dir() else []
+    allowed = ["max_length"] if name in TEXT_SETS else ["pixel_range"]
+    allowed += ["size"] if name not in BUILT_IN and place.is_dir() else []
     if unknown := set(options) - set(allowed):
-        raise FlatspeedError(f"{name} has no data option {unknown.pop()!r}. It takes: {', '.join(allowed) or 'none'}.")
+        raise FlatspeedError(f"{name} has no data option {unknown.pop()!r}. It takes: {', '.join(allowed)}.")
     if name in TEXT_SETS:
         return {part: (np.array(texts, dtype=object), y) for part, (texts, y) in read_text(name, place).items()}
     if name in BUILT_IN:
         return read_digits() if name == "digits" else read_cifar(name, place)
-    return read_folder(place, **options) if place.is_dir() else read_npz(place)
+    return read_folder(place, size=options.get("size")) if place.is_dir() else read_npz(place)
 
 # %% ../../nbs/data/catalogue.ipynb #9033a25c
 def factory_parts(factory: Callable[..., Any], options: Mapping[str, Any]) -> Parts:
@@ -100,13 +101,28 @@ def count_classes(name: str, parts: Parts) -> int:
         )
     return most + 1
 
-# %% ../../nbs/data/catalogue.ipynb #b9ed8f7c
-def array_sources(parts: Parts) -> tuple[dict[str, Source], Tensor | None]:
-    "A source for each part; and for byte images, which are standardised, the value that black now has."
+# %% ../../nbs/data/catalogue.ipynb #ee3216a7
+def _shift_and_scale(images: Tensor, pixel_range: Any) -> tuple[Tensor, Tensor]:
+    "What to subtract from the bytes of each channel, and what to divide them by."
+    if pixel_range is None:
+        return channel_moments(images)
+    if not isinstance(pixel_range, list) or len(pixel_range) != 2:
+        raise FlatspeedError(f"pixel_range takes the values of black and white, such as [-1, 1], not {pixel_range!r}.")
+    black = real("Black, in pixel_range,", pixel_range[0])
+    scale = torch.full(
+        (images.shape[1], 1, 1), 255 / (real("White, in pixel_range,", pixel_range[1], above=black) - black)
+    )
+    return -black * scale, scale
+
+
+def array_sources(parts: Parts, pixel_range: Any = None) -> tuple[dict[str, Source], Tensor | None]:
+    "A source for each part; and for byte images, which are standardised or put in `pixel_range`, the value of black."
     inputs, black = {part: channels_first(x) for part, (x, _) in parts.items()}, None
     if inputs["train"].dtype == torch.uint8 and inputs["train"].ndim == 4:
-        mean, std = channel_moments(inputs["train"])
-        inputs, black = {part: x.float().sub_(mean).div_(std) for part, x in inputs.items()}, -mean / std
+        shift, scale = _shift_and_scale(inputs["train"], pixel_range)
+        inputs, black = {part: x.float().sub_(shift).div_(scale) for part, x in inputs.items()}, -shift / scale
+    elif pixel_range is not None:
+        raise FlatspeedError("pixel_range applies to images of bytes, and this data holds none. Leave it out.")
     targets = {
         part: torch.tensor(y.astype(np.float32 if y.dtype.kind == "f" else np.int64)) for part, (_, y) in parts.items()
     }

@@ -20,7 +20,7 @@ from .pretrained import classifier, hub_name
 
 WIDTH_UNITS = {"skipinit": 25, "resnet": 25, "mlp": 8}
 
-# %% ../../nbs/models/catalogue.ipynb #f0a67105
+# %% ../../nbs/models/catalogue.ipynb #564c5a03
 def check_model(name: str, shape: tuple[int, ...] | None) -> None:
     "Refuse an unknown name, or a model that cannot take examples of `shape` (None for text)."
     if hub_name(name) is None:
@@ -52,9 +52,9 @@ def build_model(
     if name in ARCHITECTURES:
         model: nn.Module = call_factory(ARCHITECTURES[name], {"channels": shape[0], "classes": classes, **options})
         return model.to(memory_format=torch.channels_last)
-    if options:
-        raise FlatspeedError(f"Model {name!r} has no model_options. Set depth, width and width_unit instead.")
+    if unknown := set(options) - ({"init"} if name == "mlp" else set()):
+        raise FlatspeedError(f"Model {name!r} has no model_options {unknown}. Set depth, width and width_unit instead.")
     size = width * (unit or WIDTH_UNITS[name])
     if name == "mlp":
-        return mlp(shape, classes, depth=depth, units=size)
+        return mlp(shape, classes, depth=depth, units=size, **options)
     return ConvNet(shape[0], classes, depth=depth, channels=size, batch_norm=name == "resnet")

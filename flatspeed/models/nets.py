@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['SkipInitBlock', 'BatchNormBlock', 'ConvNet', 'mlp', 'LogitAverage']
 
-# %% ../../nbs/models/nets.ipynb #af6848dc
+# %% ../../nbs/models/nets.ipynb #f3f44afd
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.errors import choose
 from .patches import patches
 
 # %% ../../nbs/models/nets.ipynb #b87626d8
@@ -72,12 +73,13 @@ class ConvNet(nn.Module):
         logits: Tensor = self.head(x.mean((1, 2)))
         return logits
 
-# %% ../../nbs/models/nets.ipynb #1c9bd97a
-def mlp(shape: tuple[int, ...], classes: int, *, depth: int, units: int) -> nn.Sequential:
-    "`depth` hidden ReLU layers on the flattened input."
+# %% ../../nbs/models/nets.ipynb #922793a1
+def mlp(shape: tuple[int, ...], classes: int, *, depth: int, units: int, init: str = "he") -> nn.Sequential:
+    "`depth` hidden ReLU layers on the flattened input. `init` is 'he' or 'pytorch'."
+    layer = _layer if choose("init", init, ["he", "pytorch"]) == "he" else nn.Linear
     sizes = [math.prod(shape), *[units] * (depth - 1)]
-    hidden = [module for size in sizes for module in (_layer(size, units), nn.ReLU())]
-    return nn.Sequential(nn.Flatten(), *hidden, _layer(units, classes))
+    hidden = [module for size in sizes for module in (layer(size, units), nn.ReLU())]
+    return nn.Sequential(nn.Flatten(), *hidden, layer(units, classes))
 
 # %% ../../nbs/models/nets.ipynb #36066e46
 class LogitAverage(nn.Module):

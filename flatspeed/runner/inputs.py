@@ -46,7 +46,7 @@ def data_fields(spec: Spec) -> tuple[object, ...]:
     "Two specs that agree on these have the same examples."
     return spec.data, spec.data_options, spec.train_size, spec.validation_size, spec.test_size, spec.data_seed
 
-# %% ../../nbs/runner/inputs.ipynb #cd74f92a
+# %% ../../nbs/runner/inputs.ipynb #246131e9
 class Examples:
     "The checked subsets that a spec asks for."
 
@@ -63,14 +63,14 @@ class Examples:
             test_size=spec.test_size,
             seed=spec.data_seed,
         )
-        self.fingerprint = fingerprint(self.parts)
+        self.fingerprint, self._pixel_range = fingerprint(self.parts), spec.data_options.get("pixel_range")
         self._encoded: dict[str, dict[str, Source]] = {}
 
     @cached_property
     def _tensors(self) -> tuple[dict[str, Source], Tensor | None]:
         if isinstance(self.parts["train"][0], Source):
             return {part: x for part, (x, _) in self.parts.items()}, None
-        return array_sources(self.parts)
+        return array_sources(self.parts, self._pixel_range)
 
     @cached_property
     def shape(self) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Outcome', 'pack', 'describe', 'run_job']
 
-# %% ../../nbs/runner/job.ipynb #13a04e53
+# %% ../../nbs/runner/job.ipynb #559017b3
 import contextlib
 import os
 import threading
@@ -21,7 +21,6 @@ import torch
 from ..core.devices import pick_device
 from ..core.errors import FlatspeedError, FlatspeedWarning
 from ..measures.registry import Measure, resolve
-from ..models.sharing import second_core
 from .inputs import Examples, Links, data_fields
 from .measuring import add_measures, missing
 from .training import report_progress, train
@@ -29,7 +28,7 @@ from ..spec import Spec
 from ..store.files import Damaged, StoreError
 from ..store.folder import RunFolder
 
-# %% ../../nbs/runner/job.ipynb #4565560e
+# %% ../../nbs/runner/job.ipynb #e9599f86
 @dataclass(frozen=True)
 class Job:
     "One run to finish. `cargo` is its `Links` and its measures, pickled by value where they cannot be imported."
@@ -44,7 +43,6 @@ class Job:
     device: str | None
     keep_weights: bool
     checkpoint_seconds: float
-    spare_core: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,7 +95,7 @@ def _examples(job: Job, links: Links) -> Examples:
         _LOADED[name] = examples
     return _LOADED[name]
 
-# %% ../../nbs/runner/job.ipynb #ef852f83
+# %% ../../nbs/runner/job.ipynb #10b5cc36
 def _repair(run: RunFolder, notes: list[str]) -> None:
     while True:
         try:
@@ -137,7 +135,7 @@ def run_job(job: Job) -> Outcome:
     notes: list[str] = []
     if not run.path.is_dir():
         raise StoreError(f"A worker cannot see the store {job.store}. Put it on a disk that every worker shares.")
-    with _alone(), second_core(job.spare_core), run.claim() as mine, warnings.catch_warnings(record=True) as caught:
+    with _alone(), run.claim() as mine, warnings.catch_warnings(record=True) as caught:
         if not mine:
             return Outcome("busy")
         warnings.simplefilter("always", FlatspeedWarning)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['revision', 'checked_options', 'wanted_measures', 'missing', 'add_measures']
 
-# %% ../../nbs/runner/measuring.ipynb #cc6d3398
+# %% ../../nbs/runner/measuring.ipynb #19f46711
 import functools
 import hashlib
 import math
@@ -20,10 +20,10 @@ import torch
 from ..core.errors import FlatspeedError, FlatspeedWarning, choose, real, whole
 from ..core.factories import is_factory
 from ..core.sources import Tensors
+from ..kernels.skipinit import shortcuts
 from ..measures.measuring import measure
 from ..measures.registry import Measure, resolve
 from ..measures.subject import FEWEST_BATCHES
-from ..models.shortcuts import shortcuts
 from .building import make_loss, make_model, seen_by
 from .inputs import Examples, Links
 from .opening import load_weights

@@ -48,12 +48,13 @@ def serve() -> None:
         answers.write(answer)
         answers.flush()
 
-# %% ../../nbs/runner/pool.ipynb #fafa2a32
+# %% ../../nbs/runner/pool.ipynb #3eefaa07
 _START = "import sys; sys.path[:] = {path!r}; from flatspeed.runner.pool import serve; serve()"
 _TUNING = {
     **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**31),
+    "THP_MEM_ALLOC_ENABLE": "1",  # Large tensors on huge pages, from which a shuffled batch is gathered faster.
     "TOKENIZERS_PARALLELISM": "false",
 }
 

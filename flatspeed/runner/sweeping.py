@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['REVISIONS', 'plan_jobs', 'work_left', 'sweep']
 
-# %% ../../nbs/runner/sweeping.ipynb #748e24fc
+# %% ../../nbs/runner/sweeping.ipynb #8c4a87c5
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
@@ -85,7 +84,7 @@ def work_left(job: Job) -> str:
     measurable = missing(job.revisions, stored) and (run.path / "weights.pt").exists()
     return "measure" if measurable or (run.path / "progress.json").exists() else "cached"
 
-# %% ../../nbs/runner/sweeping.ipynb #55fd9168
+# %% ../../nbs/runner/sweeping.ipynb #4f73c536
 def _run(
     jobs: list[Job], executor: Executor | None, workers: int | None, cached: int, progress: bool
 ) -> dict[str, Outcome]:
@@ -98,8 +97,6 @@ def _run(
             jobs, lambda job: executor.submit(run_job, job), at_once=workers or 1000, cached=cached, progress=progress
         )
     devices = worker_devices(workers, jobs[0].device, gpus=torch.cuda.device_count(), cores=cores())[: len(jobs)]
-    if workers is None and 2 * len(jobs) <= cores():
-        jobs = [dataclasses.replace(job, spare_core=True) for job in jobs]
     with contextlib.closing(Pool(devices)) as pool:
         return dispatch(
             jobs, lambda job: pool.submit(run_job, job), at_once=len(devices), cached=cached, progress=progress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPEEDS', 'final_scores', 'report_progress', 'train']
 
-# %% ../../nbs/runner/training.ipynb #021a0f3c
+# %% ../../nbs/runner/training.ipynb #ca72b665
 import io
 import math
 import os
@@ -20,8 +20,9 @@ from torch import nn
 from ..core.evaluation import LossFn
 from ..core.factories import is_factory
 from ..core.seeds import derive
+from ..data.subsets import read_only
+from ..kernels.skipinit import shortcuts
 from ..measures.speed import training_speed
-from ..models.shortcuts import shortcuts
 from ..optim import BasinHopping
 from .building import make_loss, make_model, make_optimizer, seen_by
 from .inputs import Examples, Links
@@ -85,7 +86,7 @@ class _Checkpoints:
             report_progress(self.run, len(state["history"]), state["history"][-1]["seconds"])
             self.saved_at = time.monotonic()
 
-# %% ../../nbs/runner/training.ipynb #f48420b1
+# %% ../../nbs/runner/training.ipynb #e76a1a7a
 def train(spec: Spec, links: Links, examples: Examples, run: RunFolder, device: torch.device, interval: float) -> None:
     "Train a run whose claim the caller holds, and store it."
     checkpoints = _Checkpoints(run, interval)
@@ -93,6 +94,8 @@ def train(spec: Spec, links: Links, examples: Examples, run: RunFolder, device: 
     optimizer = make_optimizer(spec, net, examples.sources(spec)["train"], loss_fn)
     model, _ = seen_by(spec, net, examples, "train")
     sets = {part: seen_by(spec, net, examples, part)[1] for part in examples.parts}
+    if not is_factory(spec.model):
+        sets = {part: read_only(source, spec.precision) for part, source in sets.items()}
     with nullcontext() if is_factory(spec.model) else shortcuts(model):
         history = fit(
             model,
@@ -106,6 +109,7 @@ def train(spec: Spec, links: Links, examples: Examples, run: RunFolder, device: 
             else None,
             f1=examples.text,
             device=device,
+            cuda_graph=spec.cuda_graph or not {"model", "loss", "task"} & set(links.factories),
             on_epoch=checkpoints,
             resume=checkpoints.resume,
             **{

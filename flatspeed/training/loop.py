@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'fit']
 
-# %% ../../nbs/training/loop.ipynb #4cd3cc65
+# %% ../../nbs/training/loop.ipynb #08f11987
 import itertools
 import math
 import time
@@ -23,7 +23,7 @@ from ..core.errors import FlatspeedError, real, whole
 from ..core.evaluation import LossFn, check_labels, eval_mode, mover, outputs
 from ..core.seeds import derive, generator, seeded
 from ..core.sources import Batch, Inputs, Source, as_source
-from .gradients import Gradient, Replayed, computing_in
+from .gradients import Gradient, Replayed, computing_in, multiplying_in
 from .memory import kept_memory
 from .scoring import score
 from .subnormals import without_subnormals
@@ -95,7 +95,7 @@ def _status(loss: float, epoch: int, epochs: int, stop_loss: float | None) -> st
         return "converged"
     return "budget" if epoch >= epochs else "running"
 
-# %% ../../nbs/training/loop.ipynb #3ba060e1
+# %% ../../nbs/training/loop.ipynb #a00cb307
 def fit(
     model: nn.Module,
     data: Any,
@@ -116,6 +116,7 @@ def fit(
     device: torch.device | str | None = None,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
     resume: Mapping[str, Any] | None = None,
+    cuda_graph: bool = False,
 ) -> pd.DataFrame:
     """Train `model` in place, and return a row per epoch.
 
@@ -127,10 +128,12 @@ def fit(
     epoch_evals: end an epoch after this many gradient evaluations, to give different optimizers one budget.
     monitor: score at most this many examples of each set after an epoch. By default, all.
     f1: also report macro-F1 on `test` and `validation`.
-    precision: "float32", or "bfloat16" for autocast.
+    precision: "float32"; "tf32", which lets a GPU multiply on its tensor cores; or "bfloat16", for autocast.
     device: by default a GPU if there is one. The model is moved there.
     on_epoch: called with the state after each epoch. Its tensors are live: `torch.save` or copy it.
     resume: such a state, to go on from.
+    cuda_graph: on a GPU, record the gradient once and replay it. That is faster for small models, but it freezes the
+        Python state of the model and the loss, such as an annealed weight or which layers are frozen.
 
     Columns: `epoch` (from 1); `grad_evals` and `seconds` (so far); `batch_loss` (the mean over the epoch's batches);
     `train_loss`, `train_error`, `test_error` and the like (a pass at the epoch's end); `status` ("running", and in the
@@ -155,9 +158,11 @@ def fit(
     device = _place(model, optimizer, device)
     sets = {name: source.to(device) for name, source in sets.items()}
     plain = Gradient(model, loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn, precision)
-    gradient, move = Replayed(plain) if device.type == "cuda" else plain, mover(model)
-    for source in sets.values():
-        _check(model, source, loss_fn)
+    gradient = Replayed(plain) if cuda_graph and device.type == "cuda" else plain
+    with computing_in(precision, device):
+        move = mover(model)
+        for source in sets.values():
+            _check(model, source, loss_fn)
 
     stateful: dict[str, Any] = {"model": model, "optimizer": optimizer} | (
         {"scheduler": scheduler} if scheduler else {}
@@ -172,7 +177,7 @@ def fit(
         (rows[-1]["grad_evals"], time.perf_counter() - rows[-1]["seconds"]) if rows else (0, time.perf_counter())
     )
 
-    with torch.cuda.device(device) if device.type == "cuda" else kept_memory():
+    with torch.cuda.device(device) if device.type == "cuda" else kept_memory(), multiplying_in(precision):
         while not rows or rows[-1]["status"] == "running":
             epoch = len(rows) + 1
             model.train()

@@ -14,14 +14,14 @@ from ..core.evaluation import LossFn, eval_mode, evaluate, outputs, task_of
 from ..core.seeds import generator, seeded
 from ..core.sources import Source
 
-# %% ../../nbs/training/scoring.ipynb #1523cc8d
+# %% ../../nbs/training/scoring.ipynb #3197920b
 def _batch_size(model: nn.Module, source: Source) -> int:
     inputs, _ = source.take(torch.zeros(1, dtype=torch.long))
     if not isinstance(inputs, Tensor):
         return 64
     numbers, most = (100_000, 512) if device_of(model).type == "cpu" else (3_200_000, 1024)
     if {type(part) for part in model.modules()} <= {nn.Sequential, nn.Flatten, nn.Linear, nn.ReLU}:
-        numbers = max(numbers, 800_000)
+        numbers, most = 3_200_000, 1024
     return min(max(numbers // inputs.numel(), 8), most)
 
 
