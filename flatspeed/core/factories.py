@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_factory', 'import_factory', 'call_factory']
 
-# %% ../../nbs/core/factories.ipynb #62f5d2b2
+# %% ../../nbs/core/factories.ipynb #e096ea3a
 import functools
 import importlib
 import inspect
@@ -17,8 +17,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .errors import FlatspeedError
+from .modules import forget_edited, importing
 
-# %% ../../nbs/core/factories.ipynb #b2cf2eaa
+# %% ../../nbs/core/factories.ipynb #d3102f21
 def is_factory(name: str) -> bool:
     "Whether `name` has the form 'package.module:name' or 'file.py:name'."
     return not name.startswith("hf:") and re.fullmatch(r"([\w.]{2,}|.+\.py):[\w.]+", name) is not None
@@ -31,8 +32,10 @@ def import_factory(name: str) -> Callable[..., Any]:
         raise FlatspeedError(f"Cannot load {name!r}: there is no file {os.path.abspath(where)}.")
     if not where.endswith(".py") and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    forget_edited()
     try:
-        names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+        with importing():
+            names = runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
     except ImportError as error:
         raise FlatspeedError(
             f"Cannot load {name!r}: {error}. Install it, or run from the folder that holds it."
