@@ -12,7 +12,6 @@ import pytest
 import flatspeed as fs
 from flatspeed.runner.cluster import executor_at
 from flatspeed.runner.dispatch import ATTEMPTS
-from flatspeed.store.status import states
 
 COMMAND = ("-m", "flatspeed.cli.main")
 QUICK = {"measures": "weight_norm", "progress": False, "device": "cpu"}
@@ -32,16 +31,16 @@ def test_a_sweep_stopped_in_every_way_ends_as_an_undisturbed_one(data, tmp_path)
     store, reached = tmp_path / "runs", 0
     for number, code in [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]:
         with faults.python(*sweep, "--checkpoint-seconds=0", cwd=tmp_path) as parent:
-            faults.until(lambda at=reached: store.exists() and states(store).epoch.max() > at + 2, "more epochs")
+            faults.until(lambda at=reached: store.exists() and fs.status(store).epoch.max() > at + 2, "more epochs")
             workers = psutil.Process(parent.pid).children(recursive=True)
-            assert workers and states(store).state[0] == "running"
+            assert workers and fs.status(store).state[0] == "running"
             parent.send_signal(number)
             _, errors = parent.communicate(timeout=60)
         faults.until(lambda all_=workers: all(map(faults.gone, all_)), "the workers to exit", patience=30)
         assert parent.returncode == code and "Traceback" not in errors
         assert number == signal.SIGKILL or "Run the same sweep again" in errors
-        assert states(store).state[0] == "waiting"
-        reached = states(store).epoch[0]
+        assert fs.status(store).state[0] == "waiting"
+        reached = fs.status(store).epoch[0]
     with faults.python(*COMMAND, "status", cwd=tmp_path) as status:
         assert "0 done, 0 running, 1 waiting, 0 failed, 0 damaged. Time left: about" in status.communicate()[0]
     with faults.python(*sweep, "--dry-run", "--format=csv", cwd=tmp_path) as dry:

@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import faults
 import numpy as np
@@ -13,9 +15,9 @@ import torch
 from PIL import Image
 
 import flatspeed as fs
-from flatspeed.runner import job
+from flatspeed.runner import job, measuring
 from flatspeed.store import files, folder
-from flatspeed.store.status import states
+from flatspeed.training import loop
 
 
 @pytest.fixture
@@ -112,10 +114,10 @@ def test_one_run_fails_and_is_tried_again(spec, tmp_path, fault, cause):
     with pytest.warns(fs.FlatspeedWarning, match=f"1 of 2 runs failed.*{cause}"):
         runs = sweep(specs, tmp_path / "s")
     assert runs.status.tolist() == ["failed", "budget"] and len(fs.load(tmp_path / "s")) == 1
-    assert cause in states(tmp_path / "s").set_index("state").reason["failed"]
+    assert cause in fs.status(tmp_path / "s").set_index("state").reason["failed"]
     flag.unlink()
     assert sweep(specs, tmp_path / "s").status.tolist() == ["budget", "budget"]
-    assert set(states(tmp_path / "s").state) == {"done"}
+    assert set(fs.status(tmp_path / "s").state) == {"done"}
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
@@ -176,7 +178,7 @@ def test_a_newer_format_is_refused_and_left_alone(spec, tmp_path, file):
     (path,) = store.glob(file)
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": files.FORMAT + 1}))
     before = listing(store)
-    for use in (fs.load, states, lambda store: sweep(spec.grid(seed=[1, 0]), store)):
+    for use in (fs.load, fs.status, lambda store: sweep(spec.grid(seed=[1, 0]), store)):
         with pytest.raises(fs.FlatspeedError, match="Upgrade flatspeed"):
             use(store)
     assert listing(store) == before
@@ -195,7 +197,7 @@ def test_measures_are_added_without_retraining(spec, tmp_path, trained):
     more = sweep(spec, tmp_path / "s", [labels, "distance_from_init"])
     assert len(trained) == 1 and more.labels[0] == 48 and more.weight_norm[0] == first.weight_norm[0]
     assert 0 < more.distance_from_init[0] < more.weight_norm[0] and more.status[0] == "budget"
-    assert set(states(tmp_path / "s").state) == {"done"}
+    assert set(fs.status(tmp_path / "s").state) == {"done"}
 
 
 def test_declined_weights(spec, tmp_path, trained):
@@ -264,3 +266,37 @@ def test_bfloat16_is_another_run_that_learns_alike(spec, tmp_path, monkeypatch, 
         runs = sweep(specs, tmp_path / "s")
     assert runs.key[0] != runs.key[1] and runs.sotl[0] != runs.sotl[1]
     assert runs.sotl[1] == pytest.approx(runs.sotl[0], rel=0.05)
+
+
+def test_a_sweep_stops_in_time_and_a_later_call_goes_on(spec, tmp_path, monkeypatch):
+    "On a clock that moves ten minutes an epoch, and forty with each call of a measure."
+    now, store, specs = [time.time()], tmp_path / "s", spec.replace(epochs=4).grid(seed=[2, 0, 1])
+    measures = {"weight_norm": "weight_norm", "margin": "margin"}
+    sweep(specs, tmp_path / "calm", measures)
+
+    def taking(minutes, function):
+        return lambda *given, **named: now.append(now[-1] + 60 * minutes) or function(*given, **named)
+
+    clock = SimpleNamespace(time=lambda: now[-1], perf_counter=lambda: now[-1], monotonic=lambda: now[-1])
+    clock.process_time = time.process_time
+    for module in ("runner.sweeping", "runner.job", "runner.training", "runner.measuring", "training.loop"):
+        monkeypatch.setattr(f"flatspeed.{module}.time", clock)
+    monkeypatch.setattr(loop, "_epoch", taking(10, loop._epoch))
+    monkeypatch.setattr(measuring, "measure", taking(40, measuring.measure))
+    with pytest.warns(fs.FlatspeedWarning, match="Time ran out with 2 of 3 runs unfinished"):
+        runs = sweep(specs, store, measures, hours=145 / 60)
+    assert now[-1] - now[0] == pytest.approx(140 * 60) and runs.epochs_run.tolist() == [4, 2, 0]
+    assert runs.status.tolist() == ["budget", "unfinished", "unfinished"] and len(fs.load(store)) == 1
+    with pytest.warns(fs.FlatspeedWarning, match="Time ran out"):
+        runs = sweep(specs, store, measures, hours=0.5, keep_weights=False)
+    assert runs.status[1] == "unfinished" and runs.weight_norm[1] > 0 and np.isnan(runs.margin[1])
+    assert sorted(fs.status(store).state) == ["done", "waiting", "waiting"]
+    assert set(sweep(specs, store, measures, hours=9).status) == {"budget"}
+    assert faults.contents(store) == faults.contents(tmp_path / "calm")
+
+
+def test_a_sweep_returns_in_time_from_workers_that_never_answer(spec, tmp_path):
+    silent = SimpleNamespace(submit=lambda *job: Future())
+    with pytest.warns(fs.FlatspeedWarning, match="Time ran out"):
+        runs = fs.sweep(spec, store=tmp_path / "s", executor=silent, hours=0.3 / 3600, progress=False)
+    assert runs.status.tolist() == ["unfinished"]

@@ -52,7 +52,7 @@ def read_grid(path: Path) -> "list[Spec]":
     except FlatspeedError as error:
         raise FlatspeedError(f"{path}: {error}") from error
 
-# %% ../../nbs/cli/sweeps.ipynb #68b4ee3c
+# %% ../../nbs/cli/sweeps.ipynb #7c7d0e04
 Store = Annotated[Path, typer.Option(help="The folder that holds the runs.")]
 
 
@@ -73,6 +73,7 @@ def sweep(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPUs, if any.")] = None,
     keep_weights: Annotated[bool, typer.Option(help="Keep final weights, so that measures can be added.")] = True,
     checkpoint_seconds: Annotated[float, typer.Option(help="Time between a run's checkpoints.")] = 60,
+    hours: Annotated[float | None, typer.Option(help="Stop cleanly within this time. A later call goes on.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is cached and what is left.")] = False,
     format: FormatOption = Format.table,
 ) -> None:
@@ -100,7 +101,7 @@ def sweep(
     options: dict[str, Any] = {"keep_weights": keep_weights, "device": device, "checkpoint_seconds": checkpoint_seconds}
     with executor_at(scheduler) as executor:
         runs = sweeping.sweep(
-            specs, store=store, executor=executor, workers=workers, measures=listed(measures), **options
+            specs, store=store, executor=executor, workers=workers, measures=listed(measures), hours=hours, **options
         )
     shown = ["status", "test_accuracy", "gen_gap", "sotl", *wanted_measures(listed(measures))]
     emit(_brief(runs, shown) if format == Format.table else runs, format)
@@ -114,9 +115,10 @@ def status(store: Store = Path("runs"), format: FormatOption = Format.table) -> 
 
     Example: flatspeed status --store runs
     """
-    from flatspeed.store.status import seconds_left, states
+    import flatspeed as fs
+    from flatspeed.store.status import seconds_left
 
-    table = states(store)
+    table = fs.status(store)
     if format != Format.table:
         emit(table, format)
     elif len(notable := table[~table.state.isin(["done", "waiting"])]):

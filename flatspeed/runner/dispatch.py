@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ATTEMPTS', 'Submit', 'dispatch']
 
-# %% ../../nbs/runner/dispatch.ipynb #03b385d0
+# %% ../../nbs/runner/dispatch.ipynb #bdaa8f11
 import contextlib
+import math
 import signal
 import sys
 import threading
@@ -69,17 +70,19 @@ def _outcome(job: Job, future: "Future[Outcome]", deaths: Counter[str]) -> Outco
     except (Exception, CancelledError) as error:  # Dask has made its own attempts by the time that it reports a death.
         return _record_failure(job, describe(error))
 
-# %% ../../nbs/runner/dispatch.ipynb #eddaf559
-def dispatch(jobs: Sequence[Job], submit: Submit, *, at_once: int, cached: int, progress: bool) -> dict[str, Outcome]:
-    "Run `jobs` in order, `at_once` at a time, and return each one's outcome by key."
+# %% ../../nbs/runner/dispatch.ipynb #104e9301
+def dispatch(
+    jobs: Sequence[Job], submit: Submit, *, at_once: int, cached: int, progress: bool, until: float = math.inf
+) -> dict[str, Outcome]:
+    "Run `jobs` in order, `at_once` at a time, but not past the time `until`. Returns each one's outcome by key."
     ready, later = deque(jobs), deque[tuple[float, Job]]()
     running: dict[Future[Outcome], Job] = {}
-    outcomes: dict[str, Outcome] = {}
+    outcomes = {job.key: Outcome("unfinished") for job in jobs}
     deaths = Counter[str]()
     bar = tqdm(total=len(jobs) + cached, initial=cached, unit="run", smoothing=0, mininterval=1, disable=not progress)
     with bar, _stoppable(bar):
         try:
-            while ready or later or running:
+            while (ready or later or running) and (left := until - time.time()) > 0:
                 while later and later[0][0] <= time.monotonic():
                     ready.append(later.popleft()[1])
                 while ready and len(running) < at_once:
@@ -87,15 +90,16 @@ def dispatch(jobs: Sequence[Job], submit: Submit, *, at_once: int, cached: int, 
                     ready.popleft()
                 if not running:
                     time.sleep(0.2)
-                for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                for future in wait(running, timeout=min(1, left), return_when=FIRST_COMPLETED).done:
                     job = running.pop(future)
-                    outcome = _outcome(job, future, deaths)
+                    outcome = outcomes[job.key] = _outcome(job, future, deaths)
                     if outcome.state == "again":
                         ready.appendleft(job)
                     elif outcome.state == "busy":  # Its owner will finish it, or die and leave it to us.
                         later.append((time.monotonic() + 1, job))
+                    elif outcome.state == "unfinished":  # There is no time to start another.
+                        ready.clear()
                     else:
-                        outcomes[job.key] = outcome
                         bar.update()
                 if sys.stderr.isatty():
                     bar.refresh()

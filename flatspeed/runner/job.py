@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['Job', 'Outcome', 'pack', 'describe', 'run_job']
 
-# %% ../../nbs/runner/job.ipynb #559017b3
+# %% ../../nbs/runner/job.ipynb #3eafbb19
 import contextlib
+import math
 import os
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -23,12 +25,12 @@ from ..core.errors import FlatspeedError, FlatspeedWarning
 from ..measures.registry import Measure, resolve
 from .inputs import Examples, Links, data_fields
 from .measuring import add_measures, missing
-from .training import report_progress, train
+from .training import OutOfTime, report_progress, train
 from ..spec import Spec
 from ..store.files import Damaged, StoreError
 from ..store.folder import RunFolder
 
-# %% ../../nbs/runner/job.ipynb #e9599f86
+# %% ../../nbs/runner/job.ipynb #9903d4e0
 @dataclass(frozen=True)
 class Job:
     "One run to finish. `cargo` is its `Links` and its measures, pickled by value where they cannot be imported."
@@ -43,11 +45,12 @@ class Job:
     device: str | None
     keep_weights: bool
     checkpoint_seconds: float
+    deadline: float = math.inf  # By `time.time`, which other machines share.
 
 
 @dataclass(frozen=True)
 class Outcome:
-    "'done', 'failed', or 'busy' if another process has the run; with the cause of a failure, and warnings."
+    "'done', 'failed', 'unfinished' at the deadline, or 'busy' if another process has the run; a cause, and warnings."
 
     state: str
     cause: str = ""
@@ -95,7 +98,7 @@ def _examples(job: Job, links: Links) -> Examples:
         _LOADED[name] = examples
     return _LOADED[name]
 
-# %% ../../nbs/runner/job.ipynb #10b5cc36
+# %% ../../nbs/runner/job.ipynb #d2701b72
 def _repair(run: RunFolder, notes: list[str]) -> None:
     while True:
         try:
@@ -114,12 +117,12 @@ def _finish(job: Job, run: RunFolder, notes: list[str]) -> None:
     progress = run.hint("progress") or {}
     report_progress(run, progress.get("epoch", 0), progress.get("seconds", 0.0))
     if run.read("result") is None:
-        train(job.spec, links, _examples(job, links), run, device, job.checkpoint_seconds)
+        train(job.spec, links, _examples(job, links), run, device, job.checkpoint_seconds, job.deadline)
     run.remove("checkpoint.bin")
     names = missing(job.revisions, run.read("measures") or {})
     if names and (run.path / "weights.pt").exists():
         wanted = resolve({name: measures[name] for name in names})
-        add_measures(job.spec, links, _examples(job, links), run, device, wanted, job.measure_options)
+        add_measures(job.spec, links, _examples(job, links), run, device, wanted, job.measure_options, job.deadline)
     run.remove(*([] if job.keep_weights else ["weights.pt"]), "progress.json")
 
 
@@ -131,20 +134,24 @@ def describe(error: BaseException) -> str:
 
 def run_job(job: Job) -> Outcome:
     "Finish one run. Only a fault of the store itself is raised; any other is this run's alone, and is not cached."
-    run, cause = RunFolder(job.store, job.key), ""
+    run, state, cause = RunFolder(job.store, job.key), "done", ""
     notes: list[str] = []
     if not run.path.is_dir():
         raise StoreError(f"A worker cannot see the store {job.store}. Put it on a disk that every worker shares.")
     with _alone(), run.claim() as mine, warnings.catch_warnings(record=True) as caught:
         if not mine:
             return Outcome("busy")
+        if time.time() > job.deadline:
+            return Outcome("unfinished")
         warnings.simplefilter("always", FlatspeedWarning)
         try:
             _finish(job, run, notes)
         except StoreError:
             raise
+        except OutOfTime:
+            state = "unfinished"
         except (Exception, SystemExit) as error:
-            cause = describe(error)
+            state, cause = "failed", describe(error)
             run.write("failure", {"cause": cause, "traceback": traceback.format_exc()})
     notes += [str(each.message) for each in caught if not issubclass(each.category, DeprecationWarning)]
-    return Outcome("failed" if cause else "done", cause, tuple(dict.fromkeys(notes)))
+    return Outcome(state, cause, tuple(dict.fromkeys(notes)))

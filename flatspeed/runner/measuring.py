@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['revision', 'checked_options', 'wanted_measures', 'missing', 'add_measures']
 
-# %% ../../nbs/runner/measuring.ipynb #19f46711
+# %% ../../nbs/runner/measuring.ipynb #dc28f709
 import functools
 import hashlib
 import math
+import time
 import types
 import warnings
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ from ..measures.subject import FEWEST_BATCHES
 from .building import make_loss, make_model, seen_by
 from .inputs import Examples, Links
 from .opening import load_weights
-from .training import SPEEDS
+from .training import SPEEDS, OutOfTime
 from ..spec import FIELDS, Spec, canonical
 from ..store.folder import Record, RunFolder
 
@@ -80,7 +81,7 @@ def missing(revisions: Mapping[str, str], stored: Record) -> list[str]:
     "The measures that are absent or out of date."
     return [name for name, wanted in revisions.items() if stored.get(name, {}).get("revision") != wanted]
 
-# %% ../../nbs/runner/measuring.ipynb #d03723d6
+# %% ../../nbs/runner/measuring.ipynb #10b67012
 def add_measures(
     spec: Spec,
     links: Links,
@@ -89,6 +90,7 @@ def add_measures(
     device: torch.device,
     wanted: Mapping[str, Measure],
     asked: Mapping[str, float],
+    deadline: float = math.inf,
 ) -> None:
     "Compute and store `wanted`, on the training data, for a finished run whose claim the caller holds."
     result, stored = run.verify()
@@ -107,6 +109,8 @@ def add_measures(
         **asked,
     }
     for name, each in wanted.items():
+        if time.time() > deadline:
+            raise OutOfTime
         values, note = dict.fromkeys(each.columns, math.nan), "the run diverged."
         if result["status"] != "diverged":
             built_in = each.function is None and not is_factory(spec.model)

@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = ['REVISIONS', 'plan_jobs', 'work_left', 'sweep']
 
-# %% ../../nbs/runner/sweeping.ipynb #8c4a87c5
+# %% ../../nbs/runner/sweeping.ipynb #920c6e8c
 import contextlib
+import dataclasses
+import functools
+import math
 import os
+import time
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from typing import Any
@@ -84,23 +88,22 @@ def work_left(job: Job) -> str:
     measurable = missing(job.revisions, stored) and (run.path / "weights.pt").exists()
     return "measure" if measurable or (run.path / "progress.json").exists() else "cached"
 
-# %% ../../nbs/runner/sweeping.ipynb #4f73c536
+# %% ../../nbs/runner/sweeping.ipynb #c339c2c5
 def _run(
-    jobs: list[Job], executor: Executor | None, workers: int | None, cached: int, progress: bool
+    jobs: list[Job], executor: Executor | None, workers: int | None, cached: int, progress: bool, until: float
 ) -> dict[str, Outcome]:
     create_store(jobs[0].store)
     for job in jobs:
         if (run := RunFolder(job.store, job.key)).hint("spec") is None:
             run.write("spec", {"spec": settings(job.spec), "fingerprint": job.fingerprint})
+    deadline = until - min(10, (until - time.time()) / 10)
+    jobs = [dataclasses.replace(job, deadline=deadline) for job in jobs]
+    send = functools.partial(dispatch, jobs, cached=cached, progress=progress, until=until)
     if executor is not None:
-        return dispatch(
-            jobs, lambda job: executor.submit(run_job, job), at_once=workers or 1000, cached=cached, progress=progress
-        )
+        return send(lambda job: executor.submit(run_job, job), at_once=workers or 1000)
     devices = worker_devices(workers, jobs[0].device, gpus=torch.cuda.device_count(), cores=cores())[: len(jobs)]
     with contextlib.closing(Pool(devices)) as pool:
-        return dispatch(
-            jobs, lambda job: pool.submit(run_job, job), at_once=len(devices), cached=cached, progress=progress
-        )
+        return send(lambda job: pool.submit(run_job, job), at_once=len(devices))
 
 
 def _table(jobs: list[Job], outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
@@ -108,13 +111,17 @@ def _table(jobs: list[Job], outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
     rows, lacking = [], []
     for job in jobs:
         run, outcome = RunFolder(job.store, job.key), outcomes.get(job.key, Outcome("done"))
-        read = run.hint if outcome.state == "failed" else run.read
+        read = run.read if outcome.state == "done" else run.hint
         result, stored = read("result"), read("measures") or {}
         stale = missing(job.revisions, stored)
         stored = {name: value for name, value in stored.items() if name not in stale}
         row = run_row(job.key, result, stored) if result else {"key": job.key, **columns(settings(job.spec))}
         if outcome.state == "failed":
             row |= {"status": "failed", "note": outcome.cause}
+        elif outcome.state != "done" and (stale or not result):
+            epochs = row.get("epochs_run", (run.hint("progress") or {}).get("epoch", 0))
+            note = f"Time ran out before {'it was measured' if result else f'epoch {epochs + 1}'}."
+            row |= dict.fromkeys(stale, math.nan) | {"status": "unfinished", "epochs_run": epochs, "note": note}
         elif stale:
             row |= dict.fromkeys(stale, float("nan")) | {
                 "note": f"{row['note']} No weights were kept to measure.".strip()
@@ -128,9 +135,11 @@ def _table(jobs: list[Job], outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
         warn(f"{len(lacking)} runs kept no weights, so they lack {names}. Delete their folders to train them again.")
     if failed := [row for row in rows if row["status"] == "failed"]:
         warn(f"{len(failed)} of {len(rows)} runs failed; the next call retries them. The first: {failed[0]['note']}")
+    if unfinished := sum(row["status"] == "unfinished" for row in rows):
+        warn(f"Time ran out with {unfinished} of {len(rows)} runs unfinished. Run the same sweep again to go on.")
     return runs_table(rows)
 
-# %% ../../nbs/runner/sweeping.ipynb #76af72c1
+# %% ../../nbs/runner/sweeping.ipynb #725e015b
 def sweep(
     specs: Spec | Iterable[Spec],
     *,
@@ -143,6 +152,7 @@ def sweep(
     device: str | None = None,
     checkpoint_seconds: float = 60,
     progress: bool = True,
+    hours: float | None = None,
 ) -> pd.DataFrame:
     """Train and measure every spec that `store` does not have yet, and return a row per spec, in their order.
 
@@ -155,9 +165,12 @@ def sweep(
     device: by default the GPUs, if there are any.
     checkpoint_seconds: an interrupted run resumes from the first epoch's end after each such interval.
     progress: show a bar, with the time left, on standard error.
+    hours: return within this much wall-clock time. Runs start in the order given, and stop with a checkpoint at the
+        last epoch's end that fits. A later call goes on from there.
 
     Columns: `key`, the spec's fields, `status`, `test_accuracy`, `gen_gap` and other scores, each measure, and `note`.
-    The status is "converged", "budget" or "diverged"; or "failed", with the cause in `note`, which is never cached.
+    The status is "converged", "budget" or "diverged"; or, never cached, "failed", with the cause in `note`, or
+    "unfinished" when `hours` ran out.
 
         runs = sweep(Spec(data="digits", model="mlp", epochs=20).grid(lr=[0.003, 0.01], seed=[0, 1]))
     """
@@ -166,6 +179,7 @@ def sweep(
             "Importing a factory's module started a sweep inside a worker. "
             "Put the call to sweep under `if __name__ == '__main__':`."
         )
+    until = math.inf if hours is None else time.time() + 3600 * real("hours", hours, above=0)
     workers = None if workers is None else whole("workers", workers, least=1)
     if executor is None:
         pick_device(device)
@@ -185,4 +199,4 @@ def sweep(
     )
     distinct = list({job.key: job for job in jobs}.values())
     left = [job for job in distinct if work_left(job) != "cached"]
-    return _table(jobs, _run(left, executor, workers, len(distinct) - len(left), progress) if left else {})
+    return _table(jobs, _run(left, executor, workers, len(distinct) - len(left), progress, until) if left else {})
