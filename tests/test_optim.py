@@ -212,7 +212,7 @@ def test_frozen_and_unused_weights_get_no_noise(name):
 
 @every_optimizer
 @pytest.mark.parametrize("backward", [True, False])
-def test_a_zero_gradient_or_none_at_all(name, backward):
+def test_a_zero_gradient_or_a_skipped_batch(name, backward):
     run = Run(name)
 
     def closure():
@@ -220,12 +220,29 @@ def test_a_zero_gradient_or_none_at_all(name, backward):
         loss = 0 * run.loss()
         if backward:
             loss.backward()
-        return loss
+        return loss if backward else None
 
-    for _ in range(5):
+    for _ in range(1 if name == "no-objective" and not backward else 5):  # That one needs a loss to judge a hop.
         run.optimizer.step(closure)
     for weight, start in zip(run.model.parameters(), network().parameters(), strict=True):
         assert weight.isfinite().all() if backward else torch.equal(weight, start)
+
+
+@every_optimizer
+def test_a_closure_that_never_calls_backward_is_an_error(name):
+    run = Run(name, network(norm=False))
+    with pytest.raises(FlatspeedError, match=r"Call loss.backward\(\) inside the closure"):
+        run.optimizer.step(run.loss)
+    same(run.train(), Run(name, network(norm=False)).train())
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_sam_refuses_a_gradient_that_was_taken_outside_the_closure(returns):
+    run = Run("sam", network(norm=False))
+    run.loss().backward()
+    with pytest.raises(FlatspeedError, match="no gradient"):
+        run.optimizer.step(lambda: (None, run.loss())[returns])
+    same(run, Run("sam", network(norm=False)))
 
 
 @every_optimizer
