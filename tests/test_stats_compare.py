@@ -97,6 +97,50 @@ def test_runs_without_spread():
     assert fs.compare(results, metric="score", margin=0.01).verdict[0] == "equivalent"
 
 
+def test_rounding_error_is_no_difference():
+    found = fs.compare(table(a=[0.1 + 0.2] * 5, b=[0.3] * 5), metric="score")
+    assert found.loc[0, ["p", "p_adjusted", "p_mann_whitney", "p_t_test"]].tolist() == [1, 1, 1, 1]
+    noisy, clean = (table(a=[value] * 5 + [0.1], b=[0.3] * 5 + [0.7]) for value in (0.1 + 0.2, 0.3))
+    pd.testing.assert_frame_equal(fs.compare(noisy, metric="score"), fs.compare(clean, metric="score"))
+
+
+def on_grids(**rates):
+    "Identical optimizers, each at its own rates. The lower rate is worse."
+    rng = np.random.default_rng(0)
+    rows = [(name, lr, seed) for name, values in rates.items() for lr in values for seed in range(6)]
+    runs = pd.DataFrame(rows, columns=["optimizer", "lr", "seed"])
+    return runs.assign(score=0.8 + runs.lr + rng.normal(0, 0.002, len(runs)), other=rng.normal(size=len(runs)))
+
+
+@pytest.mark.parametrize(("name", "unit"), [("lr", "seed"), ("eta", "seed"), ("config.Learning rate", None)])
+def test_a_side_that_also_ran_at_a_worse_rate_is_noticed(name, unit):
+    runs = on_grids(a=[0.1, 0.001], b=[0.1]).rename(columns={"lr": name})
+    with pytest.warns(fs.FlatspeedWarning, match=f"a and b ran on different grids.*come from {name}\\.") as caught:
+        found = fs.compare(runs, metric="score", unit=unit)
+    assert len(caught) == 1 and found.note[0].endswith(f"different grids of {name}")
+
+
+def test_grids_differ_when_runs_diverge_or_only_the_combinations_do():
+    runs = on_grids(a=[0.1, 0.001], b=[0.1, 0.001])
+    with pytest.warns(fs.FlatspeedWarning, match="come from lr"):
+        fs.compare(runs.assign(score=runs.score.where(runs.index > 2)), metric="score")
+    with pytest.warns(fs.FlatspeedWarning, match="come from lr, width"):
+        fs.compare(runs.assign(width=np.repeat([8, 16, 16, 8], 6)), metric="score")
+
+
+@pytest.mark.filterwarnings("error")
+def test_fair_comparisons_get_no_warning():
+    same = on_grids(a=[0.1, 0.001], b=[0.001, 0.1])
+    same = same.assign(status=np.where(same.index < 5, "budget", "converged"), best_epoch=same.index // 7)
+    same["rho"] = np.where(same.optimizer == "a", 0.05, np.nan)  # A field that b ignores.
+    assert fs.compare(same, metric="score").note[0] == "24 rows were averaged into 12 runs"
+    assert "grid" not in fs.compare(same.query("optimizer == 'a' or seed > 0"), metric="score").note[0]
+    assert fs.compare(on_grids(a=[0.1], b=[0.001]), metric="score").note[0] == "the sides also differ in lr"
+    one = on_grids(a=[0.1], b=[0.1])
+    checkpoints = pd.concat([one.assign(epoch=1), one.assign(epoch=2), one[:6].assign(epoch=3)])
+    assert "grid" not in fs.compare(checkpoints, metric="score").note[0]
+
+
 def test_groups_keep_one_orientation_and_a_lonely_one_is_named():
     both = table(x=[1, 2, 3, 5], y=[0, 0, 0, 0])
     results = pd.concat([both.assign(task="one"), both[::-1].assign(task="two"), both[:4].assign(task="three")])

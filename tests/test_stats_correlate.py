@@ -12,6 +12,7 @@ from scipy import stats
 import flatspeed as fs
 
 GRID = ["depth", "width", "lr"]
+pytestmark = pytest.mark.filterwarnings("ignore:The tau of")  # The printed rows hold reversals.
 
 
 @pytest.fixture
@@ -73,16 +74,25 @@ def test_granulated_tau_and_sign_error_are_those_of_the_listed_lines(seed):
     assert (found.sign_error_max, found.sign_error_mean) == pytest.approx((max(errors), np.mean(errors)))
 
 
-def test_the_weighted_sign_error_is_that_of_mbe_eval():
-    theirs = pytest.importorskip("mbe_eval.robust_sign_error")
+def test_the_values_are_those_of_mbe_eval():
+    """The expected values are what mbe-eval 0.5.0 (MIT, github.com/AparajeetS/marginal-baseline-eval) gives here.
+
+    Its functions: kendall_rank_correlation, granulated_kendall, jiang_normalized_cmi, robust_sign_error_environments.
+    """
     runs = pd.DataFrame(product(range(2), range(2), range(3), range(6)), columns=[*GRID, "seed"])
     noise = np.random.default_rng(0).normal(size=(2, len(runs)))
     runs["gen_gap"] = 0.05 * runs.depth + 0.02 * runs.lr + 0.01 * noise[0]
-    runs = runs.assign(measure=runs.gen_gap + 0.04 * noise[1], config_id=runs.index // 6)
-    errors = theirs.robust_sign_error_environments(runs, ["measure"], GRID, target="gen_gap").measure
+    runs["measure"] = runs.gen_gap + 0.04 * noise[1]
+    theirs = {
+        "tau": 0.49921752738654146,
+        "granulated_tau": 0.4095860566448802,
+        "ncmi_min": 0.08882976368747536,
+        "ncmi_mean": 0.15246574180489372,
+        "sign_error_max": 0.5136524981121197,  # It keeps 15 of the 24 environments.
+        "sign_error_mean": 0.195280618547323,
+    }
     found = fs.correlate(runs, measures="measure", given=GRID, test_size=10_000).iloc[0]
-    assert 0 < len(errors) / 2 < 24  # Some of the environments are dropped.
-    assert (found.sign_error_max, found.sign_error_mean) == pytest.approx((errors.max(), errors.mean()))
+    assert found[list(theirs)].to_dict() == pytest.approx(theirs, rel=1e-9)
 
 
 def test_the_paper_convention_on_the_control_group(control):
@@ -150,14 +160,15 @@ def test_a_stray_word_does_not_hide_a_measure_silently(control):
         assert "sotl" not in fs.correlate(runs).measure.tolist()
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_every_nan_in_a_tiny_table_has_a_reason():
     rng = np.random.default_rng(0)
     for _ in range(120):
         cells = rng.choice([0, 1, 2, np.nan, np.inf], p=[0.5, 0.2, 0.2, 0.05, 0.05], size=(rng.integers(1, 12), 6))
         runs = pd.DataFrame(cells, columns=["m", "gen_gap", "a", "b", "c", "v"])
         options = {"convention": str(rng.choice(["jiang", "paper"])), "test_size": [None, 100][rng.integers(2)]}
-        found = fs.correlate(runs, measures="m", given=["a", "b"], control="c", versus="v", **options).iloc[0]
+        options |= {"given": ["a", "b"], "control": "c", "versus": "v", "within": "a"}
+        found = fs.correlate(runs, measures="m", **options).iloc[0]
         assert found.n + found.left_out == len(runs)
         reasons = [
             note for note in found.note.split("; ") if note and "incomplete" not in note and " lack " not in note
@@ -177,6 +188,9 @@ def test_every_nan_in_a_tiny_table_has_a_reason():
         ({"control": "gen_gap"}, "both"),
         ({"confidence": 95}, "0.95"),
         ({"test_size": 0}, "test_size"),
+        ({"cluster": "group", "by": "group"}, "both `by` and `cluster`"),
+        ({"within": "gen_gap"}, "both `target` and `within`"),
+        ({"cluster": "widht"}, "Did you mean 'width'"),
         ({"given": 3}, "Unknown column"),
     ],
 )
@@ -205,4 +219,4 @@ def test_ten_thousand_runs_never_list_their_pairs():
         tracemalloc.stop()
     assert peak < 25e6  # A byte for each pair would be 100 MB.
     assert found.tau == pytest.approx(stats.kendalltau(runs.measure, runs.gen_gap).statistic)
-    assert found.tau_high - found.tau_low < 0.03 and found.note == ""
+    assert found.tau_high - found.tau_low < 0.05 and found.n_units == 24 and found.note == ""

@@ -26,29 +26,32 @@ def _columns(frame: "pd.DataFrame", values: list[str] | None) -> list[str] | Non
     parts = ([value] if value.casefold() in whole else listed([value]) or [] for value in values or [])
     return [name for part in parts for name in part] or None
 
-# %% ../../nbs/cli/analysis.ipynb #82b853b4
+# %% ../../nbs/cli/analysis.ipynb #86393fae
 def correlate(
     runs: Table,
     measures: Annotated[list[str] | None, typer.Option(help="Columns to try. By default the numeric ones.")] = None,
     target: Annotated[str, typer.Option(help="The column to predict.")] = "gen_gap",
-    given: Annotated[list[str] | None, typer.Option(help="The grid's hyperparameters, for NCMI and more.")] = None,
+    given: Annotated[list[str] | None, typer.Option(help="The hyperparameters. A setting's seeds are a unit.")] = None,
     by: Annotated[list[str] | None, typer.Option(help="Analyse each group of these columns on its own.")] = None,
     control: Annotated[list[str] | None, typer.Option(help="Columns to hold fixed in partial_rho.")] = None,
     convention: Annotated[str, typer.Option(help="Of NCMI: jiang or paper.")] = "jiang",
     versus: Annotated[str | None, typer.Option(help="A measure whose tau is subtracted from each other's.")] = None,
-    interval: Annotated[bool, typer.Option(help="Whether tau gets an interval.")] = True,
+    interval: Annotated[bool, typer.Option(help="Whether the taus get intervals, and tau a p-value.")] = True,
     confidence: Confidence = 0.95,
     test_size: Annotated[int | None, typer.Option(help="The number of test examples, for the sign error.")] = None,
+    cluster: Annotated[list[str] | None, typer.Option(help="Columns whose runs are one unit in the intervals.")] = None,
+    within: Annotated[list[str] | None, typer.Option(help="Columns to hold fixed in tau_within.")] = None,
     format: FormatOption = Format.table,
     plot: PlotOption = None,
 ) -> None:
     """Say how well each measure predicts a target, from a row per run.
 
-    Give several columns between commas, or repeat the option. The figure shows each tau with its interval.
+    Give several columns between commas, or repeat the option. p_adjusted has Holm's correction over the measures.
+    The figure shows each tau with its interval.
 
     \b
     Example:
-      flatspeed correlate runs.csv --target gen_gap --given lr,width,depth
+      flatspeed correlate runs.csv --target gen_gap --given lr,width,depth --within lr
     """
     from flatspeed.tables.reading import read_table
 
@@ -65,6 +68,8 @@ def correlate(
         interval=interval,
         confidence=confidence,
         test_size=test_size,
+        cluster=_columns(frame, cluster),
+        within=_columns(frame, within),
     )
     emit(result, format)
     if plot:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['seed_agreement']
 
-# %% ../../nbs/stats/agreement.ipynb #0d2d514d
+# %% ../../nbs/stats/agreement.ipynb #102c6070
 from itertools import combinations
 
 import numpy as np
@@ -14,11 +14,11 @@ import pandas as pd
 from ..core.errors import FlatspeedError
 from .columns import Names, codes, floats, named
 from .estimate import Estimate
-from .kendall import jackknifed_tau, tau_interval, why_undefined
+from .kendall import Jackknifed, jackknifed_tau, tau_interval, why_undefined
 from .pairs import settings
 from ..tables.columns import find_column
 
-# %% ../../nbs/stats/agreement.ipynb #c1a6349b
+# %% ../../nbs/stats/agreement.ipynb #1fde2b21
 def seed_agreement(
     runs: pd.DataFrame, *, given: Names, target: str = "gen_gap", unit: str = "seed", confidence: float = 0.95
 ) -> Estimate:
@@ -35,7 +35,7 @@ def seed_agreement(
         if reason := why_undefined(*pair):
             return Estimate(note=reason.replace("measure", "target"))
     taus, left_out = zip(*(jackknifed_tau(*pair) for pair in pairs), strict=True)
-    estimate = tau_interval(float(np.mean(taus)), np.mean(left_out, axis=0), confidence)
+    estimate = tau_interval(Jackknifed(float(np.mean(taus)), np.mean(left_out, axis=0)), confidence)
     lacking = int(table.isna().any(axis=1).sum())
     notes = [estimate.note, f"{lacking} of {len(table)} settings lack a seed" if lacking else ""]
     return estimate._replace(note="; ".join(filter(None, notes)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST_RUNS', 'MOST_SIDES', 'compare']
 
-# %% ../../nbs/stats/comparison.ipynb #90365bf6
+# %% ../../nbs/stats/comparison.ipynb #330184a5
 import math
 import os
 from itertools import combinations
@@ -17,13 +17,14 @@ from scipy import stats
 
 from ..core.errors import FlatspeedError, choose, real, warn
 from . import means
-from .columns import Names, assemble, codes, floats, groups, named, refuse_overlap
+from .columns import Names, assemble, codes, floats, groups, named, refuse_overlap, setting_of
 from .estimate import Floats, Ints, confidence_level
-from .pairs import settings
+from .grids import Mix, grid_columns, mismatch
+from .pairs import dense
 from ..tables.columns import find_column
 from ..tables.reading import read_table
 
-# %% ../../nbs/stats/comparison.ipynb #35329ec7
+# %% ../../nbs/stats/comparison.ipynb #2fbb2079
 class _Side(NamedTuple):
     "One of the things compared: its usable rows, and their mean for each of its runs."
 
@@ -32,44 +33,49 @@ class _Side(NamedTuple):
     units: Ints
     runs: Floats
     left_out: int
+    run_of_row: Ints
+    grid: Ints
+
+    def mix(self, tested: Ints) -> Mix:
+        "The settings behind the mean of the runs `tested`."
+        rows = np.isin(self.run_of_row, tested)
+        return Mix(self.grid[rows], 1 / np.bincount(self.run_of_row)[self.run_of_row[rows]] / len(tested))
 
 
-def _side(name: Any, values: Floats, units: Ints) -> _Side:
+def _side(name: Any, values: Floats, units: Ints, grid: Ints) -> _Side:
     usable = ~np.isnan(values) & (units >= 0)
     distinct, run = np.unique(units[usable], return_inverse=True)
     runs = np.bincount(run, values[usable]) / np.bincount(run)
-    return _Side(name, values[usable], distinct, runs, int((~usable).sum()))
+    return _Side(name, values[usable], distinct, runs, int((~usable).sum()), run, grid[usable])
 
-# %% ../../nbs/stats/comparison.ipynb #8978e485
+# %% ../../nbs/stats/comparison.ipynb #01b64d94
 FEWEST_RUNS = 4
 
 
-def _matched(a: _Side, b: _Side, pair: bool) -> tuple[Floats, Floats, bool, str]:
-    "The runs to test, whether they are pairs, and what the reader should know about that."
+def _matched(a: _Side, b: _Side, pair: bool) -> tuple[Ints, Ints, bool, str]:
+    "Which runs to test, whether they are pairs, and what the reader should know about that."
     shared, in_a, in_b = np.intersect1d(a.units, b.units, return_indices=True)
-    fewest = min(len(a.runs), len(b.runs))
+    fewest, everyone = min(len(a.runs), len(b.runs)), (np.arange(len(a.runs)), np.arange(len(b.runs)))
     if fewest < FEWEST_RUNS:
-        return a.runs, b.runs, False, f"{len(a.runs)} against {len(b.runs)} runs: a test needs {FEWEST_RUNS} of each"
+        return *everyone, False, f"{len(a.runs)} against {len(b.runs)} runs: a test needs {FEWEST_RUNS} of each"
     if not pair or len(shared) < max(FEWEST_RUNS, fewest / 2):
-        return a.runs, b.runs, False, f"unpaired (Welch): {len(shared)} runs have a partner" if pair else ""
+        return *everyone, False, f"unpaired (Welch): {len(shared)} runs have a partner" if pair else ""
     alone = len(a.runs) + len(b.runs) - 2 * len(shared)
-    return a.runs[in_a], b.runs[in_b], True, f"runs left out for lack of a partner: {alone}" if alone else ""
+    return in_a, in_b, True, f"runs left out for lack of a partner: {alone}" if alone else ""
 
 
 def _on_rows(a: Floats, b: Floats) -> dict[str, float]:
     "The tests that treat every row as independent."
     if min(len(a), len(b)) < 2:
         return {}
-    if np.ptp(np.concatenate([a, b])) == 0:
-        return {"p_mann_whitney": 1.0, "p_t_test": 1.0}
-    degrees = len(a) + len(b) - 2
-    pooled = (len(a) * a.var() + len(b) * b.var()) / degrees
-    student = means.Difference(float(a.mean() - b.mean()), math.sqrt(pooled * (1 / len(a) + 1 / len(b))), degrees)
-    return {"p_mann_whitney": float(stats.mannwhitneyu(a, b).pvalue), "p_t_test": student.p()}
+    ranks = dense(np.concatenate([a, b]))
+    on_ranks = float(stats.mannwhitneyu(ranks[: len(a)], ranks[len(a) :]).pvalue) if ranks.any() else 1.0
+    return {"p_mann_whitney": on_ranks, "p_t_test": means.pooled(a, b).p()}
 
-
-def _pair(a: _Side, b: _Side, pair: bool, margin: float | None, confidence: float) -> dict[str, Any]:
-    first, second, are_pairs, note = _matched(a, b, pair)
+# %% ../../nbs/stats/comparison.ipynb #4ae96f53
+def _pair(a: _Side, b: _Side, axes: list[str], pair: bool, margin: float | None, confidence: float) -> dict[str, Any]:
+    in_a, in_b, are_pairs, note = _matched(a, b, pair)
+    first, second = a.runs[in_a], b.runs[in_b]
     mean_a, mean_b = (float(runs.mean()) if len(runs) else math.nan for runs in (first, second))
     row = {"a": a.name, "b": b.name, "difference": mean_a - mean_b, "p": math.nan, "p_equivalent": math.nan}
     row |= {"mean_a": mean_a, "mean_b": mean_b, "n_a": len(first), "n_b": len(second), "paired": are_pairs}
@@ -85,7 +91,10 @@ def _pair(a: _Side, b: _Side, pair: bool, margin: float | None, confidence: floa
     for side in (a, b):
         if side.left_out:
             notes.append(f"rows of {side.name} without a finite metric or a unit: {side.left_out}")
-    row |= {"left_out": a.left_out + b.left_out, "note": "; ".join(filter(None, notes))}
+    uneven, own = mismatch(a.mix(in_a), b.mix(in_b), axes) if axes else ([], [])
+    notes.append(f"the sides ran on different grids of {', '.join(uneven)}" if uneven else "")
+    notes.append(f"the sides also differ in {', '.join(own)}" if own else "")
+    row |= {"uneven": uneven, "left_out": a.left_out + b.left_out, "note": "; ".join(filter(None, notes))}
     return row | _on_rows(a.rows, b.rows)
 
 # %% ../../nbs/stats/comparison.ipynb #c3111173
@@ -111,7 +120,17 @@ def _pairs(sides: list[_Side], baseline: Any) -> list[tuple[_Side, _Side]]:
         return list(combinations(sides, 2))
     return [(a, b) for b in sides if b.name == baseline for a in sides if a is not b]
 
-# %% ../../nbs/stats/comparison.ipynb #f7a3e0b6
+# %% ../../nbs/stats/comparison.ipynb #4f306283
+def _warn_of_grids(rows: list[dict[str, Any]]) -> None:
+    if uneven := [row for row in rows if row["uneven"]]:
+        names = list(dict.fromkeys(name for row in uneven for name in row["uneven"]))
+        others = f" (as did {len(uneven) - 1} more of the pairs: see `note`)" if len(uneven) > 1 else ""
+        warn(
+            f"{uneven[0]['a']} and {uneven[0]['b']} ran on different grids{others}, so a difference may come from "
+            f"{', '.join(names)}. Add that to `within`, or filter the table so that the sides' settings match."
+        )
+
+# %% ../../nbs/stats/comparison.ipynb #9bf8fddc
 MOST_SIDES = 200
 _COLUMNS = [
     *("a", "b", "difference", "low", "high", "p", "p_adjusted", "verdict", "p_equivalent"),
@@ -130,10 +149,9 @@ def _units(frame: pd.DataFrame, names: list[str]) -> Ints:
     "A number for each row's unit, or -1 if it has none."
     if not names:
         return np.arange(len(frame))
-    table = codes(frame, names)
-    return np.where((table < 0).any(axis=1), -1, settings(table + 1))
+    return np.where((codes(frame, names) < 0).any(axis=1), -1, setting_of(frame, names))
 
-
+# %% ../../nbs/stats/comparison.ipynb #91d9f0c6
 def _names(frame: pd.DataFrame, by: str) -> list[Any]:
     "The values to compare, in order of appearance."
     count = codes(frame, [by]).max(initial=-1) + 1
@@ -152,7 +170,7 @@ def _baseline(baseline: object, names: list[Any]) -> Any:
     spelt = {str(name): name for name in names}
     return baseline if baseline in names else spelt[choose("baseline", str(baseline), spelt)]
 
-# %% ../../nbs/stats/comparison.ipynb #fd05cb08
+# %% ../../nbs/stats/comparison.ipynb #24d0d003
 def compare(
     results: pd.DataFrame | str | os.PathLike[str],
     *,
@@ -169,6 +187,7 @@ def compare(
 
     Rows that share `by` and `unit`, such as the checkpoints of one run, are averaged first. Runs with the same unit
     are then paired in a t-test; if too few have a partner, Welch's test takes its place and `note` says so.
+    A warning names any hyperparameter whose values the two sides mix differently, as when one also ran at a poor rate.
 
     Args:
         results: A DataFrame, or the path of a CSV, TSV, Excel, Parquet or JSON table.
@@ -202,14 +221,17 @@ def compare(
         frame = frame[frame[by].notna()]
     chosen = None if baseline is None else _baseline(baseline, names)
     values, units = floats(frame, metric), _units(frame, unit_names)
-    rows = []
+    run = setting_of(frame, [*labels, by, *unit_names]) if unit_names else units
+    axes = grid_columns(frame, run, [metric, by, *labels, *unit_names])
+    grid, rows = codes(frame, axes), []
     for label, members in groups(frame, labels):
-        parts = groups(frame[[by]].iloc[members], [by])
-        sides = [_side(name[by], values[members[part]], units[members[part]]) for name, part in parts]
+        parts = [(name[by], members[part]) for name, part in groups(frame[[by]].iloc[members], [by])]
+        sides = [_side(name, values[part], units[part], grid[part]) for name, part in parts]
         sides.sort(key=lambda side: names.index(side.name))  # So that a and b mean the same in every group.
-        family = [_pair(a, b, paired and bool(unit_names), margin, confidence) for a, b in _pairs(sides, chosen)]
+        family = [_pair(a, b, axes, paired and bool(unit_names), margin, confidence) for a, b in _pairs(sides, chosen)]
         if not family:
             where = ", ".join(f"{name} = {value}" for name, value in label.items())
             warn(f"Left out the rows with {where}: they hold no pair to compare.")
         rows += [label | row for row in _judged(family, 1 - confidence)]
+    _warn_of_grids(rows)
     return assemble(rows, labels, _COLUMNS)

@@ -5,35 +5,64 @@
 # %% auto #0
 __all__ = ['partial_rho']
 
-# %% ../../nbs/stats/partial.ipynb #c0d65ddf
+# %% ../../nbs/stats/partial.ipynb #160883ad
 import math
 
 import numpy as np
 from scipy import special, stats
 
-from .estimate import Estimate, Floats
+from .estimate import Estimate, Floats, Ints, fisher_error, fisher_interval, t_quantile, why_no_interval
 from .kendall import why_undefined
+from .pairs import dense
 
-# %% ../../nbs/stats/partial.ipynb #bd6ffdf1
+# %% ../../nbs/stats/partial.ipynb #779aa3b3
+def _residuals(columns: Floats) -> tuple[Floats, int]:
+    "The ranks of the first two columns, less what the others' ranks explain, and how many of those are independent."
+    ranks = (stats.rankdata(columns, axis=0) - (len(columns) + 1) / 2) / len(columns)
+    slopes, _, used, _ = np.linalg.lstsq(ranks[:, 2:], ranks[:, :2], rcond=None)
+    return ranks[:, :2] - ranks[:, 2:] @ slopes, int(used)
+
+
+def _rho(left: Floats) -> float:
+    "The correlation of two columns of residuals. NaN if nothing is left of one."
+    lengths = np.linalg.norm(left, axis=0)
+    return float(left[:, 0] @ left[:, 1] / lengths.prod()) if lengths.min() > 1e-9 else math.nan
+
+# %% ../../nbs/stats/partial.ipynb #986adad8
+_MOST_UNITS = 200
+
+
+def _over_units(rho: float, columns: Floats, units: Ints, confidence: float) -> Estimate:
+    group = np.random.default_rng(0).permutation(units.max() + 1)[units] % _MOST_UNITS
+    rests = (columns[group != each] for each in np.unique(group))
+    left_out = np.array([_rho(_residuals(rest)[0]) if len(rest) else math.nan for rest in rests])
+    if reason := why_no_interval(left_out):
+        return Estimate(rho, note=reason)
+    return fisher_interval(rho, t_quantile(confidence, len(left_out) - 1) * fisher_error(rho, left_out))
+
+# %% ../../nbs/stats/partial.ipynb #234e593c
 def partial_rho(
-    measure: Floats, target: Floats, controls: Floats | None = None, *, confidence: float = 0.95
+    measure: Floats,
+    target: Floats,
+    controls: Floats | None = None,
+    *,
+    units: Ints | None = None,
+    confidence: float = 0.95,
 ) -> Estimate:
     "Spearman's rho with the columns of `controls` held fixed, and its interval."
     if reason := why_undefined(measure, target):
         return Estimate(note=reason)
-    columns = [measure, target] if controls is None else [measure, target, controls]
-    ranks = stats.rankdata(np.column_stack(columns), axis=0) - (len(measure) + 1) / 2
-    pair, fixed = ranks[:, :2], ranks[:, 2:]
-    slopes, _, used, _ = np.linalg.lstsq(fixed, pair, rcond=None)
-    left, degrees = pair - fixed @ slopes, len(measure) - 3 - used
+    raw = np.column_stack([measure, target] if controls is None else [measure, target, controls])
+    columns = np.column_stack([dense(column) for column in raw.T]).astype(float)
+    left, used = _residuals(columns)
+    rho, degrees = _rho(left), len(measure) - 3 - used
     if degrees < 1:
         return Estimate(note=f"too few runs: it needs {4 + used}")
-    lengths = np.linalg.norm(left, axis=0)
-    for name, share in zip(("measure", "target"), lengths / np.linalg.norm(pair, axis=0), strict=True):
-        if share < 1e-9:
-            return Estimate(note=f"the control fixes the {name}'s ranks")
-    rho = float(left[:, 0] @ left[:, 1] / lengths.prod())
+    if math.isnan(rho):
+        name = "measure" if np.linalg.norm(left[:, 0]) <= 1e-9 else "target"
+        return Estimate(note=f"the control fixes the {name}'s ranks")
     if abs(rho) > 1 - 1e-13:
         return Estimate(math.copysign(1, rho), note="no interval: the ranks match exactly")
-    half = special.ndtri((1 + confidence) / 2) * math.sqrt((1 + rho**2 / 2) / degrees)
-    return Estimate(rho, math.tanh(math.atanh(rho) - half), math.tanh(math.atanh(rho) + half))
+    if units is not None and len(np.unique(units)) < len(units):
+        return _over_units(rho, columns, dense(units), confidence)
+    return fisher_interval(rho, special.ndtri((1 + confidence) / 2) * math.sqrt((1 + rho**2 / 2) / degrees))

@@ -26,11 +26,17 @@ def _equally_weighted(x: Ints, y: Ints, line: Ints, place: Ints) -> Floats:
     scores, weights = (table[second, first_place] + table[first, place_of[second]] for table in (score, weight))
     return np.asarray((1 - scores[weights > 0] / weights[weights > 0]) / 2)
 
-# %% ../../nbs/stats/sign_error.ipynb #1ebb51d5
+# %% ../../nbs/stats/sign_error.ipynb #5c068a29
+def _kappa(change: Floats, test_size: int) -> Floats:
+    "The weight of pairs whose gaps differ by `change`."
+    sure = np.maximum(1 - 2 * np.exp(-test_size * change**2 / 2), 0) ** 2
+    return np.asarray(np.maximum(sure - 0.5, 0))
+
+# %% ../../nbs/stats/sign_error.ipynb #ccb9b766
 FEWEST_EFFECTIVE_PAIRS = 12
 
 
-def _hoeffding_weighted(measure: Floats, target: Floats, line: Ints, place: Ints, test_size: int) -> Floats:
+def _hoeffding_weighted(measure: Ints, target: Floats, line: Ints, place: Ints, test_size: int) -> Floats:
     "The errors of one hyperparameter's environments. This lists their pairs."
     setting = settings(np.column_stack([line, place]))
     members = np.split(np.argsort(setting), np.cumsum(np.bincount(setting))[:-1])
@@ -40,13 +46,12 @@ def _hoeffding_weighted(measure: Floats, target: Floats, line: Ints, place: Ints
             if len(first) * len(second) < FEWEST_EFFECTIVE_PAIRS:
                 continue
             moved, change = measure[first, None] - measure[second], target[first, None] - target[second]
-            sure = np.maximum(1 - 2 * np.exp(-test_size * change**2 / 2), 0) ** 2
-            weight = np.maximum(sure - 0.5, 0)
+            weight = _kappa(change, test_size)
             if weight.any() and weight.sum() ** 2 / np.sum(weight**2) > FEWEST_EFFECTIVE_PAIRS - 1e-9:
                 errors.append(np.average(1 - np.sign(moved) * np.sign(change), weights=weight) / 2)
     return np.array(errors)
 
-# %% ../../nbs/stats/sign_error.ipynb #085d72a8
+# %% ../../nbs/stats/sign_error.ipynb #05bf59cd
 def sign_error(measure: Floats, target: Floats, grid: Ints, test_size: int | None = None) -> tuple[float, float, str]:
     "The largest and the mean error over all environments, or the reason why there is none."
     axes = list(lines(grid))
@@ -56,7 +61,7 @@ def sign_error(measure: Floats, target: Floats, grid: Ints, test_size: int | Non
         errors = np.concatenate([_equally_weighted(dense(measure), dense(target), *axis) for axis in axes])
         reason = "no untied runs differ in exactly one of `given`"
     else:
-        errors = np.concatenate([_hoeffding_weighted(measure, target, *axis, test_size) for axis in axes])
+        errors = np.concatenate([_hoeffding_weighted(dense(measure), target, *axis, test_size) for axis in axes])
         reason = f"no two neighbouring settings have {FEWEST_EFFECTIVE_PAIRS} pairs of clearly different runs"
     if not len(errors):
         return np.nan, np.nan, f"no sign error: {reason}"
