@@ -33,13 +33,13 @@ def correlate() -> Row:
         return [tau, granulated, smallest, by_set.normalized_cmi.mean()]
 
     def flatspeed() -> list[float]:
-        table = fs.correlate(runs, measures="sotl", given=given, interval=False)
+        table = fs.correlate(runs, measures="sotl", given=given)
         return table.loc[0, ["tau", "granulated_tau", "ncmi_min", "ncmi_mean"]].tolist()
 
     def agree(theirs: list[float], ours: list[float]) -> None:
         np.testing.assert_allclose(ours, theirs, rtol=1e-9)
 
-    note = "Tau, granulated tau and NCMI of one measure on 1,350 runs, no interval. flatspeed also gives the sign error"
+    note = "Tau, granulated tau and NCMI of one measure on 1,350 runs. flatspeed adds intervals and the sign error"
     return Row(baseline, flatspeed, agree, target=50, note=note, repeats=2)
 
 
