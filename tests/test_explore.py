@@ -104,7 +104,7 @@ def test_a_function_of_ones_own_matches_the_built_in():
     ("landscape", "optimizer", "options", "message"),
     [
         ("ackley", "gd", {}, "Choose from: himmelblau"),
-        ("beale", "adam", {}, "Choose from: gd"),
+        ("beale", "adan", {}, "Did you mean 'adam'"),
         ("beale", "nim", {"radius": -1}, "radius must be at least 0"),
         ("beale", "gd", {"temperature": -1}, "temperature must be at least 0"),
         ("beale", "gd", {"steps": 10}, "Unknown option 'steps'"),

@@ -134,6 +134,29 @@ def test_resumes_on_a_gpu_from_a_checkpoint_on_the_cpu(name):
 
 
 @every_optimizer
+def test_resumes_from_a_state_that_has_its_own_part_at_the_top(name):
+    stopped, resumed = Run(name).train(3), Run(name, seed=99)
+    state, kind = stopped.optimizer.state_dict(), type(stopped.optimizer).__name__
+    del state["param_groups"][0][kind]
+    state[kind] = stopped.optimizer._own_state()
+    resumed.model.load_state_dict(stopped.model.state_dict())
+    resumed.optimizer.load_state_dict(state)
+    same(resumed.train(start=3), Run(name).train())
+
+
+@every_optimizer
+def test_state_dict_hooks_run_once_and_see_the_whole_state(name):
+    source, target, calls = Run(name).train(3).optimizer, Run(name).optimizer, []
+    source.register_state_dict_pre_hook(lambda optimizer: calls.append(optimizer is source))
+    source.register_state_dict_post_hook(lambda _, state: {"boxed": state})
+    target.register_load_state_dict_pre_hook(lambda _, state: state["boxed"])
+    target.register_load_state_dict_post_hook(lambda optimizer: calls.append(optimizer.steps))
+    state = source.state_dict()
+    target.load_state_dict(state)
+    assert list(state) == ["boxed"] and calls == [True, 3]
+
+
+@every_optimizer
 def test_loading_does_not_share_memory_with_the_source(name):
     source, loaded = Run(name).train(3), Run(name)
     loaded.optimizer.load_state_dict(source.optimizer.state_dict())
@@ -326,6 +349,10 @@ def sgd(*shape):
     return torch.optim.SGD([torch.zeros(shape or 1, requires_grad=True)], lr=0.1)
 
 
+def backward_of(optimizer):
+    return lambda: optimizer.param_groups[0]["params"][0].sum().backward()
+
+
 def hopper(**options):
     return BasinHopping(sgd(), **{"radius": 1, "local_steps": 1, **options})
 
@@ -337,6 +364,8 @@ def hopper(**options):
         (lambda: NoiseInModel(sgd(), radius=float("nan"), every=1), "radius must be a finite number"),
         (lambda: NoiseInModel(sgd(), radius=1, every=0), "every must be a whole number"),
         (lambda: SAM(sgd(), rho=-0.1), "rho must be at least 0"),
+        (lambda: SAM(sgd(), eta=0.01), "Set adaptive=True"),
+        (lambda: SAM(base := sgd(), adaptive=True, eta=0.01).step(backward_of(base)), "Pass the model"),
         (lambda: SAM(torch.optim.SGD), "wraps an optimizer"),
         (lambda: SAM(network().parameters()), "wraps an optimizer"),
         (lambda: SAM(sgd(), model="resnet"), "model must be"),

@@ -127,6 +127,28 @@ def test_sam(adaptive):
     close(problem.run(SAM(problem.base(), rho=0.1, adaptive=adaptive), 10), w)
 
 
+def test_asam_with_eta_scales_weights_by_their_size_plus_eta_and_leaves_biases():
+    w, velocity = STARTS[0] * [0, 1, 1, 1, 0], 0
+    problem, model = Problem(w), torch.nn.Module()
+    model.weight, model.bias = problem.weights = [torch.nn.Parameter(part) for part in problem.weights]
+    problem.objective = lambda plain=problem.objective: plain() + sum(part.sum() for part in problem.weights)
+    for _ in range(10):
+        size, slope = np.r_[np.abs(w[:2]) + 0.01, 1, 1, 1], gradient(w) + 1
+        velocity = MOMENTUM * velocity + gradient(w + 0.5 * size**2 * slope / np.linalg.norm(size * slope)) + 1
+        w = w - LR * velocity
+    optimizer = SAM(problem.base(), rho=0.5, adaptive=True, eta=0.01, model=model)
+    np.testing.assert_allclose(problem.run(optimizer, 10), w, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("eta", "probe"), [(None, 0.0), (0.01, 0.5 * 0.01)])
+def test_asam_perturbs_a_weight_of_zero_only_with_eta(eta, probe):
+    model, seen = torch.nn.Linear(1, 1, bias=False), []
+    torch.nn.init.zeros_(model.weight)
+    optimizer = SAM(torch.optim.SGD(model.parameters(), lr=0.1), rho=0.5, adaptive=True, eta=eta, model=model)
+    optimizer.step(lambda: seen.append(model.weight.item()) or model.weight.sum().backward())
+    assert seen == pytest.approx([0, probe])
+
+
 def slow_hopping(w, budget, *, perturb, accept, against, radius, local_steps, tolerance, temperature):
     "The algorithm as nested loops. Returns the best point, the hops and the rejections."
     clock, velocity, best, verdicts = 0, 0, w, []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Closure', 'NO_GRADIENT', 'check_members', 'Stepper', 'Resumable', 'Wrapper', 'required']
 
-# %% ../../nbs/optim/base.ipynb #3ba4c525
+# %% ../../nbs/optim/base.ipynb #c4a69a3a
 import copy
 import functools
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from ..core.errors import FlatspeedError, whole
 from .noise import Noise
@@ -37,10 +38,11 @@ def _with_gradients(closure: Closure, optimizer: "Stepper") -> Closure:
 
     return call
 
-# %% ../../nbs/optim/base.ipynb #db2f2d58
+# %% ../../nbs/optim/base.ipynb #4b593681
 def _only_priming(optimizer: "Stepper") -> bool:
     "Whether an optimizer that was given a rate, and has no state, now has a rate and gradients of zero."
-    if optimizer.state or any(group.get("lr", 1) for group in optimizer.param_groups) or not optimizer.defaults["lr"]:
+    rates = (group.get("lr", 1) for group in optimizer.param_groups)
+    if optimizer.state or any(rates) or not optimizer.defaults.get("lr"):
         return False
     return not any(weight.grad.any() for weight in optimizer._weights() if weight.grad is not None)
 
@@ -94,10 +96,23 @@ class Stepper(Optimizer):
                 gradients.append(gradient)
         return trained, gradients
 
-# %% ../../nbs/optim/base.ipynb #689e1199
+# %% ../../nbs/optim/base.ipynb #70c29fd8
+def _packed(own: dict[str, Any]) -> tuple[Any, ...]:
+    leaves, containers = pytree.tree_flatten(own)
+    return pytree.treespec_dumps(containers), *(each[None] if isinstance(each, Tensor) else each for each in leaves)
+
+
+def _unpacked(described: str, *leaves: Any) -> Any:
+    containers = pytree.treespec_loads(described)
+    return containers.unflatten(
+        [each[0] if isinstance(each, Tensor) else each for each in leaves[: containers.num_leaves]]
+    )
+
+
 def _take_own(state: dict[str, Any], name: str, members: int | None) -> dict[str, Any]:
     "Take what the class `name` saved out of `state`."
-    (own,) = state.get("param_groups", [{}])[0].pop(name, None) or (state.pop(name, None),)
+    packed = state.get("param_groups", [{}])[0].pop(name, None)
+    own = _unpacked(*packed) if packed else state.pop(name, None)
     if own is None:
         raise FlatspeedError(
             f"This state was not saved by {name}, or flatten_optimizer_state_dict has dropped a part of it. "
@@ -114,7 +129,7 @@ def _through(hooks: dict[int, Any], optimizer: Optimizer, state: dict[str, Any])
         state = state if (replaced := hook(optimizer, state)) is None else replaced
     return state
 
-# %% ../../nbs/optim/base.ipynb #cb549ab4
+# %% ../../nbs/optim/base.ipynb #c612403f
 class Resumable(Stepper):
     "An optimizer whose attributes named in `_saved` travel with its checkpoints. Its hooks see the whole of one."
 
@@ -139,7 +154,7 @@ class Resumable(Stepper):
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         state = self._stock_state()
-        state["param_groups"][0][type(self).__name__] = (self._own_state(),)
+        state["param_groups"][0][type(self).__name__] = _packed(self._own_state())
         return _through(self._optimizer_state_dict_post_hooks, self, state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Factory', 'BASES', 'OPTIMIZERS', 'find', 'wraps', 'reads', 'title', 'arguments', 'build']
 
-# %% ../../nbs/optim/catalogue.ipynb #1570934c
+# %% ../../nbs/optim/catalogue.ipynb #4c54daaf
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -77,7 +77,7 @@ def reads(factory: Factory, settings: Iterable[str]) -> set[str]:
     taken = {*named, *(["lr"] if any_keyword and not wraps(factory) else [])}
     return taken.intersection(settings).difference(getattr(factory, "keywords", ()))
 
-# %% ../../nbs/optim/catalogue.ipynb #462d3285
+# %% ../../nbs/optim/catalogue.ipynb #ae7daa3b
 def title(factory: Factory) -> str:
     "What to call it in a message."
     return str(getattr(getattr(factory, "func", factory), "__name__", "The optimizer"))
@@ -95,7 +95,7 @@ def arguments(factory: Factory, settings: Mapping[str, Any], options: Mapping[st
 
 
 def build(
-    factory: Factory, on: Optimizer | list[Tensor], settings: Mapping[str, Any], options: Mapping[str, Any]
+    factory: Factory, on: Optimizer | Sequence[Tensor], settings: Mapping[str, Any], options: Mapping[str, Any]
 ) -> Optimizer:
     "The optimizer, `on` a base if it wraps one, and else on the weights."
     optimizer: object = factory(on, **arguments(factory, settings, options))

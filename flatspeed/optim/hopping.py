@@ -142,11 +142,11 @@ def _restore_best(self: "BasinHopping") -> None:
     _remember(self, "incumbent", ledger["best"], everyone)
     _begin_search(self, everyone)
 
-# %% ../../nbs/optim/hopping.ipynb #ae9213c8
+# %% ../../nbs/optim/hopping.ipynb #8d5a6868
 class _Books(Judged):
     _saved = (
         *("perturb", "accept", "radius", "local_steps", "temperature", "against", "tolerance", "check_every"),
-        *("_points", "_last_end", "_next_cap"),
+        *("_last_end", "_next_cap", "_points"),  # What can grow comes last, so that the rest keeps its place.
     )
 
     def _open(self, local_steps: int) -> None:

@@ -46,7 +46,14 @@ def on_host(values: Tensor) -> NDArray[np.float64]:
     "One number per member, as an array. On a GPU this waits for the device."
     return values.detach().cpu().double().numpy().reshape(-1)
 
-# %% ../../nbs/optim/noise.ipynb #776fb3b6
+# %% ../../nbs/optim/noise.ipynb #53843431
+def _shaped(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    "`flat`, which has a row per member, cut into tensors shaped like these."
+    sizes = [each.numel() // len(flat) for each in like]
+    parts = flat.split_with_sizes(sizes, dim=1) if len(like) > 1 else (flat,)
+    return [part.reshape(each.shape).to(each.device) for part, each in zip(parts, like, strict=True)]
+
+# %% ../../nbs/optim/noise.ipynb #158aa9d7
 class Noise:
     "The random numbers of one optimizer. They are drawn in float32, whatever the weights' precision and memory layout."
 
@@ -63,15 +70,10 @@ class Noise:
         generator = self._generator(2 * step, device)
         return torch.randn(self.rows, size, generator=generator, device=device, dtype=torch.float32)
 
-    def _shaped(self, flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-        sizes = [each.numel() // self.rows for each in like]
-        parts = flat.split_with_sizes(sizes, dim=1) if len(like) > 1 else (flat,)
-        return [part.reshape(each.shape).to(each.device) for part, each in zip(parts, like, strict=True)]
-
     def normal(self, step: int, like: Sequence[Tensor]) -> list[Tensor]:
         "Standard normal noise, shaped like each tensor."
         size = sum(each.numel() for each in like) // self.rows
-        return self._shaped(self._draw(step, size, like[0].device), like)
+        return _shaped(self._draw(step, size, like[0].device), like)
 
     def add_ball(self, step: int, tensors: Sequence[Tensor], radius: float, rows: Rows | None = None) -> None:
         "Add a point that is uniform in the ball over all of `tensors`, for every member or those in `rows`."
@@ -82,7 +84,7 @@ class Noise:
         scale = (flat * flat).sum(dim=1, keepdim=True).rsqrt_()
         if rows is not None and not rows.all():
             scale *= per_member(torch.from_numpy(rows), scale)
-        torch._foreach_add_(list(tensors), self._shaped(flat[:, :size] * scale, tensors), alpha=radius)
+        torch._foreach_add_(list(tensors), _shaped(flat[:, :size] * scale, tensors), alpha=radius)
 
     def uniform(self, step: int) -> NDArray[np.float64]:
         "One number in [0, 1) per member."

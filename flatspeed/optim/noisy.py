@@ -42,7 +42,7 @@ class NoiseInGradient(Wrapper):
         self.steps += 1
         return loss
 
-# %% ../../nbs/optim/noisy.ipynb #582a641e
+# %% ../../nbs/optim/noisy.ipynb #d3affb47
 class NoiseInModel(Wrapper):
     """Let `base` step, and add noise to the weights on steps `every + 1`, `2 * every + 1`, and so on.
 
@@ -53,9 +53,6 @@ class NoiseInModel(Wrapper):
         tolerance: Also perturb whenever the gradient's norm is below this. Above 0, each step waits for a GPU.
         members: The length of a leading axis of independent trajectories, if the parameters have one.
         seed: Fixes the noise. The global generator is not used.
-
-    Example:
-        optimizer = NoiseInModel(torch.optim.AdamW(model.parameters()), radius=0.5, every=100)
     """
 
     _saved = ("radius", "every", "tolerance")

@@ -19,12 +19,12 @@ from ..core.errors import FlatspeedError, real, warn
 from .base import NO_GRADIENT, Closure, Wrapper, required
 from .noise import Rows, norm, on_host, per_member
 
-# %% ../../nbs/optim/sam.ipynb #4068afaa
+# %% ../../nbs/optim/sam.ipynb #53f55de6
 def _units(sam: "SAM", weights: list[Tensor]) -> list[Tensor]:
     "ASAM's unit for each weight, up to its sign."
     if sam.eta is None:
         return weights
-    names = {} if sam.model is None else {weight: name for name, weight in sam.model.named_parameters()}
+    names: dict[Tensor, str] = {} if sam.model is None else {each: name for name, each in sam.model.named_parameters()}
     if any(weight not in names for weight in weights):
         raise FlatspeedError("With eta, SAM tells weights from biases by name. Pass the model= that holds them all.")
     return [each.abs() + sam.eta if "weight" in names[each] else torch.ones_like(each) for each in weights]

@@ -45,7 +45,7 @@ def take(optimizer: Wrapper, *, state: bool = True) -> Snapshot:
         "state": [{name: _clone(value) for name, value in each.items()} for each in states],
     }
 
-# %% ../../nbs/optim/snapshots.ipynb #e55ba9e3
+# %% ../../nbs/optim/snapshots.ipynb #fd537c11
 def _copy_rows(target: Any, source: Tensor | None, rows: Tensor) -> None:
     if isinstance(target, Tensor) and target.shape[:1] == rows.shape:
         source = torch.zeros_like(target) if source is None else source.to(target.device)
@@ -74,7 +74,7 @@ def restore(optimizer: Wrapper, snapshot: Snapshot, rows: Rows | None = None) ->
         for name, value in optimizer.state.get(weight, {}).items():
             _copy_rows(value, saved.get(name), mask)
 
-
+# %% ../../nbs/optim/snapshots.ipynb #82315f76
 def update(optimizer: Wrapper, snapshot: Snapshot, rows: Rows) -> None:
     "Make `snapshot` hold the present for the members in `rows`."
     if not rows.any():
