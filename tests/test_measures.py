@@ -183,7 +183,7 @@ def test_undefined_sharpness_is_nan_with_the_reason(reason):
         ({"data": (torch.zeros(0, 5), torch.zeros(0))}, "is empty"),
         ({"data": (torch.zeros(3, 5), torch.tensor([0, 1, 2]))}, "Label 2 is out of range"),
         ({"data": [(torch.zeros(5), label) for label in (0, 1, 2)]}, "Label 2 is out of range"),
-        ({"data": (torch.zeros(3, 5), torch.zeros(3, 2))}, "or a loss_fn"),
+        ({"data": (torch.zeros(3, 5), torch.zeros(3, 4))}, "or a loss_fn"),
         ({"loss_fn": nn.MSELoss}, "loss_fn must be"),
         ({"threshold": 0}, "threshold must be above 0"),
         ({"budget": 10}, "budget must be"),

@@ -66,7 +66,7 @@ def test_nothing_is_touched_in_the_middle_of_training():
 @pytest.mark.parametrize("name", ["loss_sensitivity", "hessian_eigenvalue", "worst_case_sharpness"])
 def test_nothing_is_touched_after_an_exception(name):
     model, data = normalised()
-    before, calls = snapshot(model), iter(range(3))
+    before, calls = snapshot(model), iter(range(4))
 
     def failing(output, targets):
         if next(calls, None) is None:
@@ -143,7 +143,7 @@ def test_tied_weights_move_once_and_frozen_ones_never():
     assert found.hessian_trace == pytest.approx(hessian.trace().item())
     assert found.hessian_eigenvalue == pytest.approx(torch.linalg.eigvalsh(hessian)[-1].item())
     assert found.loss_sensitivity == pytest.approx(found.hessian_trace * 0.01**2 / 2, rel=0.08)
-    assert found.weight_norm == pytest.approx(nn.utils.parameters_to_vector(model.parameters()).norm().item())
+    assert found.weight_norm == pytest.approx(torch.cat([model.first.weight, model.unused.weight]).norm().item())
 
 
 class Wrapped(nn.Module):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QUANTILE', 'initial_weights', 'distance', 'margin']
 
-# %% ../../nbs/measures/baselines.ipynb #c528add7
+# %% ../../nbs/measures/baselines.ipynb #c0ea48f2
 import math
 from collections.abc import Mapping
 
@@ -14,19 +14,19 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import FlatspeedError, warn
-from ..core.evaluation import IGNORE, class_rows
+from .copies import Globs, choose_weights
 from .subject import Reading, Subject, Undefined
 
-# %% ../../nbs/measures/baselines.ipynb #ebf63617
-def initial_weights(model: nn.Module, initial: object) -> dict[str, Tensor]:
-    "The value before training of each of the model's parameters, from a module or a state dict."
+# %% ../../nbs/measures/baselines.ipynb #9b922b5f
+def initial_weights(model: nn.Module, initial: object, parameters: Globs = None) -> dict[str, Tensor]:
+    "The value before training of each chosen parameter, from a module or a state dict."
     state = initial.state_dict() if isinstance(initial, nn.Module) else initial
     if not isinstance(state, Mapping):
         raise FlatspeedError(
             "distance_from_init needs initial=, a copy of the model or its state dict before training."
         )
     state = {str(name).removeprefix("_orig_mod."): value for name, value in state.items()}
-    weights = dict(getattr(model, "_orig_mod", model).named_parameters())
+    weights = choose_weights(model, parameters)
     for name, weight in weights.items():
         if not isinstance(state.get(name), Tensor) or state[name].shape != weight.shape:
             raise FlatspeedError(
@@ -36,34 +36,35 @@ def initial_weights(model: nn.Module, initial: object) -> dict[str, Tensor]:
         warn("initial shares its memory with the model, so the distance is 0. Take a copy.deepcopy before training.")
     return {name: state[name] for name in weights}
 
-
+# %% ../../nbs/measures/baselines.ipynb #8ef0c36c
 def distance(subject: Subject, origin: Mapping[str, Tensor] | None = None) -> Reading:
-    "The Euclidean distance of the parameters from `origin`, by default from zero."
-    weights = subject.model.named_parameters()
+    "The Euclidean distance of the chosen weights from `origin`, by default from zero."
+    weights = subject.weights.items()
     parts = (weight if origin is None else weight - origin[name].to(weight) for name, weight in weights)
-    return Reading((math.hypot(*(float(part.abs().double().norm()) for part in parts)),))
+    return Reading((math.hypot(*(float(part.cpu().double().norm()) for part in parts)),))
 
-# %% ../../nbs/measures/baselines.ipynb #58f05c96
+# %% ../../nbs/measures/baselines.ipynb #143c161f
 QUANTILE = 0.1
 
 
-def _margins(task: str, output: Tensor, targets: Tensor) -> Tensor:
-    if task == "multi-label":
-        return torch.where(targets > 0.5, output, -output).reshape(len(targets), -1).amin(1)
-    logits, labels = class_rows(output, targets)
-    logits, labels = logits[labels != IGNORE], labels[labels != IGNORE, None]
-    return logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -math.inf).amax(1)
+def _margins(subject: Subject) -> Tensor:
+    "The margin of each prediction that counts, in a sample."
+    task, parts = subject.task, []
+    for batch in subject.sample(subject.budget):
+        counted = task.counted(truths := task.truths(batch[1]))
+        found = task.margins(task.predictions(subject.output(batch))[counted], truths[counted])
+        if found is None:
+            raise Undefined(f"A margin needs class labels, and the task is {task.name}.")
+        parts.append(found.cpu().double())
+    return torch.cat(parts)
 
 
 def margin(subject: Subject) -> Reading:
     "The 10th percentile of the margins, and the standard error from sampling the data."
-    if subject.task == "regression":
-        raise Undefined("A margin needs class labels, and these targets are real numbers.")
-    parts = [_margins(subject.task, subject.output(batch), batch[1]) for batch in subject.sample(subject.budget)]
-    margins = torch.cat(parts).double().cpu().numpy()
+    margins = _margins(subject).numpy()
     if not (len(margins) and np.isfinite(margins).all()):
         raise Undefined("The margins are not finite: check the model's output, and that there are two classes or more.")
-    # The share of a sample below the true percentile is binomial.
-    shift = 0 if subject.covered_by(subject.budget) else math.sqrt(QUANTILE * (1 - QUANTILE) / len(margins))
+    # The share of a sample below the true percentile is binomial. An example's predictions count as one in this.
+    shift = 0 if subject.covered_by(subject.budget) else math.sqrt(QUANTILE * (1 - QUANTILE) / subject.spent)
     low, value, high = np.quantile(margins, [max(QUANTILE - shift, 0), QUANTILE, QUANTILE + shift]).tolist()
     return Reading((value, (high - low) / 2))

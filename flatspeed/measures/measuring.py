@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Wanted', 'measure']
 
-# %% ../../nbs/measures/measuring.ipynb #d759759b
+# %% ../../nbs/measures/measuring.ipynb #b8a15406
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
@@ -16,17 +16,19 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import FlatspeedError, real, warn
-from ..core.evaluation import LossFn
-from ..core.sources import as_source
+from ..core.losses import LossFn
+from ..core.sources import replayable
+from ..core.tasks import TaskLike
 from .baselines import initial_weights
+from .copies import Globs, choose_weights, working_copy
 from .registry import Measure, Options, resolve
-from .subject import Reading, Subject, Undefined, examine, set_apart, working_copy
+from .subject import Reading, Subject, Undefined, examine, set_apart
 
-# %% ../../nbs/measures/measuring.ipynb #1123ec05
+# %% ../../nbs/measures/measuring.ipynb #f37a4af8
 def _read(read: Callable[[Subject, Options], Reading], subject: Subject, options: Options) -> Reading:
     "A built-in measure's reading, with no values if it is undefined."
-    if not all(weight.isfinite().all() for weight in subject.model.parameters()):
-        return Reading((), "The model has weights that are not finite: its training diverged.")
+    if subject.fault:
+        return Reading((), subject.fault)
     try:
         return read(subject, options)
     except Undefined as reason:
@@ -45,7 +47,53 @@ def _as_columns(name: str, result: object) -> dict[str, float]:
         columns[str(column)] = float(number)
     return columns
 
-# %% ../../nbs/measures/measuring.ipynb #5a620632
+# %% ../../nbs/measures/measuring.ipynb #bead2bea
+class _Measurer:
+    def __init__(self, model: nn.Module, data: object, options: Options, progress: bool, **shared: Any) -> None:
+        self.model, self.data, self.options, self.progress, self.shared = (
+            model,
+            data,
+            options,
+            progress,
+            shared | {"data": data},
+        )
+        self.names = list(choose_weights(model, shared["parameters"])) if shared["parameters"] is not None else None
+        self.attrs: dict[str, Any] = {"notes": {}, "task": None, "parameters": self.names}
+
+    def own(self, name: str, function: Callable[[nn.Module, Any], object]) -> dict[str, float]:
+        with set_apart(self.model, self.shared["seed"]), torch.enable_grad():
+            twin = working_copy(self.model, widen=False)
+            for label, weight in twin.named_parameters() if self.names is not None else ():
+                weight.requires_grad_(label in (self.names or ()))
+            return _as_columns(name, function(twin, self.data))
+
+    def __call__(self, name: str, wanted: Measure) -> dict[str, float]:
+        if wanted.function is not None:
+            return self.own(name, wanted.function)
+        assert wanted.read is not None
+        with examine(self.model, progress=name if self.progress else "", **self.shared) as subject:
+            reading = _read(wanted.read, subject, self.options)
+        self.shared |= {"data": subject.source, "task": subject.task, "loss_fn": None}
+        self.attrs |= subject.attrs
+        if reading.note:
+            self.attrs["notes"][name] = reading.note
+        if not reading.values:
+            warn(f"{name} is NaN. {reading.note}")
+        return dict(zip(wanted.columns, reading.values or [math.nan] * len(wanted.columns), strict=True))
+
+# %% ../../nbs/measures/measuring.ipynb #3edbdd10
+def _table(measurer: _Measurer, chosen: Mapping[str, Measure]) -> pd.Series:
+    values: dict[str, float] = {}
+    for name, each in chosen.items():
+        columns = measurer(name, each)
+        if repeated := sorted(values.keys() & columns.keys()):
+            raise FlatspeedError(f"Two measures give the column {repeated[0]!r}. Rename it in your function.")
+        values |= columns
+    result = pd.Series(values, dtype=float)
+    result.attrs = measurer.attrs
+    return result
+
+# %% ../../nbs/measures/measuring.ipynb #6643fbb5
 Wanted = str | Callable[[nn.Module, Any], float | Mapping[str, float]] | Measure
 
 
@@ -62,66 +110,60 @@ def measure(
     initial: nn.Module | Mapping[str, Tensor] | None = None,
     batch_size: int = 64,
     budget: int | None = None,
+    task: TaskLike = None,
+    parameters: Globs = None,
+    progress: bool = True,
 ) -> pd.Series:
     """Measure how flat `model` is on `data`, usually its training set.
 
     The work is done on a copy in evaluation mode and at least float32, on the model's device. The model, its gradients
-    and the global generators are left as they were. Frozen weights are not perturbed, unless all are frozen.
+    and the global generators are left as they were.
 
     Args:
-        model: Any module that returns a tensor, or an object with `logits`.
-        data: `(x, y)` tensors, a dict of tensors with 'labels', a `Dataset` or a `DataLoader`.
+        model: Any module that returns a tensor, or an object with `logits` or `out`.
+        data: `(x, y)` tensors, a dict of tensors with 'labels', a `Dataset`, a `DataLoader` or a list of batches.
         measures: A name, a function `f(model, data)` that returns a number or a dict of numbers, or a list or dict of
             them. By default `pac_bayes_sharpness` (with `pac_bayes_std`) and `value_sensitivity`. On request
-            `relative_sharpness`, `magnitude_sharpness`, `loss_sensitivity`, `hessian_eigenvalue`, `hessian_trace`,
-            `worst_case_sharpness`, `adaptive_sharpness`, `weight_norm`, `distance_from_init` and `margin`.
-        loss_fn: `loss_fn(output, targets)`, a batch's mean loss. By default cross-entropy. Regression needs one, and
-            there the loss takes the place of the error.
+            `loss_sharpness` (with `loss_std`), `relative_sharpness`, `magnitude_sharpness`, `loss_sensitivity`,
+            `hessian_eigenvalue`, `hessian_trace`, `worst_case_sharpness`, `adaptive_sharpness`, `weight_norm`,
+            `distance_from_init` and `margin`.
+        loss_fn: `loss_fn(output, targets)`, a batch's mean loss. A sum is turned into its mean. By default the task's:
+            cross-entropy, binary cross-entropy or the squared error.
         seed: One seed gives one result, however a loader shuffles.
-        threshold: The error at which the PAC-Bayes measures read off the noise level.
+        threshold: The error at which the PAC-Bayes measures read off the noise level, and the rise of the loss at
+            which `loss_sharpness` does. In regression the loss takes the place of the error.
         std: The noise of `value_sensitivity` (by default 0.1) and `loss_sensitivity` (0.01).
         rho: The radius of `worst_case_sharpness` (by default 0.05) and `adaptive_sharpness` (0.5).
         initial: The model before training, or its state dict, for `distance_from_init`.
         batch_size: Examples in each forward pass, and so for each draw of noise.
         budget: Roughly the most examples that one measure forwards. By default six passes, from 40,960 to 288,000.
+            `loss_sharpness` takes fewer of a costly model.
+        task: "classification" (classes on the last axis), "segmentation" (on axis 1), "binary" (each logit is a
+            decision), "multilabel", "regression", "causal_lm" (each position predicts the next label), or a `Task` of
+            your own. By default it is inferred.
+        parameters: The weights to measure, as a glob of names such as "*lora_*" or a list of globs. By default the
+            trainable ones, or all if all are frozen. In your own function's copy, only these require a gradient.
+        progress: Show a bar for a measure that takes more than a few seconds.
 
     Returns:
         A Series with each measure and, for each estimate, its standard error as `<name>_se`. A measure that is
         undefined is NaN, with a warning. `.attrs["notes"]` maps a measure's name to the reason, or to a caution.
+        `.attrs["task"]` names the task and `.attrs["parameters"]` lists the weights, if a built-in measure needed them.
 
     >>> fs.measure(model, (x, y))
     >>> fs.measure(model, loader, measures=["hessian_trace", "margin"])
     """
     chosen = resolve(measures)
     needs_initial = any(each.needs_initial for each in chosen.values())
+    parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
     with set_apart(model, seed):
         options = Options(
             threshold=real("threshold", threshold, above=0),
             std=None if std is None else real("std", std, above=0),
             rho=None if rho is None else real("rho", rho, above=0),
-            initial=initial_weights(model, initial) if needs_initial else None,
+            initial=initial_weights(model, initial, parameters) if needs_initial else None,
         )
-        source = as_source(data) if any(each.read for each in chosen.values()) else None
-
-    values: dict[str, float] = {}
-    notes: dict[str, str] = {}
-    for name, each in chosen.items():
-        columns = dict.fromkeys(each.columns, math.nan)
-        if each.function is not None:
-            with set_apart(model, seed), torch.enable_grad():
-                columns = _as_columns(name, each.function(working_copy(model, widen=False), data))
-        elif each.read is not None:
-            with examine(model, source, loss_fn=loss_fn, seed=seed, batch_size=batch_size, budget=budget) as subject:
-                reading = _read(each.read, subject, options)
-            if reading.note:
-                notes[name] = reading.note
-            if reading.values:
-                columns = dict(zip(each.columns, reading.values, strict=True))
-            else:
-                warn(f"{name} is NaN. {reading.note}")
-        if repeated := sorted(values.keys() & columns.keys()):
-            raise FlatspeedError(f"Two measures give the column {repeated[0]!r}. Rename it in your function.")
-        values |= columns
-    result = pd.Series(values, dtype=float)
-    result.attrs["notes"] = notes
-    return result
+        if len(chosen) > 1 and any(each.function for each in chosen.values()):
+            data = replayable(data)
+    shared: dict[str, Any] = {"task": task, "loss_fn": loss_fn, "parameters": parameters, "seed": seed}
+    return _table(_Measurer(model, data, options, progress, batch_size=batch_size, budget=budget, **shared), chosen)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'DEFAULT', 'Options', 'Measure', 'resolve']
 
-# %% ../../nbs/measures/registry.ipynb #e01bea61
+# %% ../../nbs/measures/registry.ipynb #f27247c8
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from ..core.errors import FlatspeedError, choose
 from .baselines import distance, margin
 from .hessian import top_eigenvalue, trace
 from .noise import sensitivity
-from .pac_bayes import pac_bayes
+from .pac_bayes import loss_sharpness, pac_bayes
 from .subject import Reading, Subject
 from .worst_case import worst_case
 
@@ -41,7 +41,7 @@ class Measure:
     revision: int = 1
     needs_initial: bool = False
 
-# %% ../../nbs/measures/registry.ipynb #340832b5
+# %% ../../nbs/measures/registry.ipynb #a9f74f80
 def _with_se(*names: str) -> tuple[str, ...]:
     return tuple(column for name in names for column in (name, f"{name}_se"))
 
@@ -59,6 +59,9 @@ _BUILT_IN = [
         _with_se("magnitude_sharpness", "magnitude_std"),
         lambda subject, options: pac_bayes(subject, options.threshold, magnitude=True),
     ),
+    Measure(
+        _with_se("loss_sharpness", "loss_std"), lambda subject, options: loss_sharpness(subject, options.threshold)
+    ),
     Measure(_with_se("value_sensitivity"), lambda subject, options: sensitivity(subject, "error", options.std or 0.1)),
     Measure(_with_se("loss_sensitivity"), lambda subject, options: sensitivity(subject, "loss", options.std or 0.01)),
     Measure(_with_se("hessian_eigenvalue"), lambda subject, options: top_eigenvalue(subject)),
@@ -75,7 +78,7 @@ _BUILT_IN = [
 MEASURES = {each.columns[0]: each for each in _BUILT_IN}
 DEFAULT = ("pac_bayes_sharpness", "value_sensitivity")
 
-# %% ../../nbs/measures/registry.ipynb #b893ca32
+# %% ../../nbs/measures/registry.ipynb #cdb772c0
 _OWNERS = {column: name for name, each in MEASURES.items() for column in each.columns}
 
 
@@ -97,7 +100,7 @@ def _one(wanted: object, label: object = None) -> tuple[str, Measure]:
         raise FlatspeedError(f"{name!r} is a built-in measure. Name yours differently: {{'my_{name}': function}}.")
     return name, Measure((name,), function=wanted)
 
-
+# %% ../../nbs/measures/registry.ipynb #e33eadf2
 def resolve(measures: object = None) -> dict[str, Measure]:
     "The measures meant by None, a name or any of its columns, a function `f(model, data)`, or a list or dict of them."
     if measures is None:

@@ -5,16 +5,20 @@
 # %% auto #0
 __all__ = ['loss_slice']
 
-# %% ../../nbs/measures/slices.ipynb #ebcd14db
+# %% ../../nbs/measures/slices.ipynb #4f375348
 import itertools
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import FlatspeedError, real, whole
-from ..core.evaluation import LossFn, evaluate
+from ..core.errors import FlatspeedError, real, warn, whole
+from ..core.evaluation import means
+from ..core.losses import LossFn
+from ..core.tasks import TaskLike
+from .copies import Globs
 from .subject import Subject, examine
 
 # %% ../../nbs/measures/slices.ipynb #c7c04eac
@@ -32,7 +36,22 @@ def _direction(subject: Subject) -> Tensor:
             part.mul_(own / drawn)
     return direction
 
-# %% ../../nbs/measures/slices.ipynb #83a434c3
+# %% ../../nbs/measures/slices.ipynb #fa405553
+def _slice(subject: Subject, axis: list[float], dimensions: int, examples: int) -> pd.DataFrame:
+    directions = torch.stack([_direction(subject) for _ in range(dimensions)])
+    batches, rows = list(subject.sample(examples)), []
+    subject.bar.total = len(axis) ** dimensions * sum(len(targets) for _, targets in batches)
+    if subject.fault:
+        warn(f"The slice is NaN. {subject.fault}")
+    for position in itertools.product(axis, repeat=dimensions):
+        subject.place(directions.new_tensor(position) @ directions)
+        results = ((subject.output(batch), batch[1]) for batch in batches)
+        rows.append((*position, *((np.nan, np.nan) if subject.fault else means(subject.task, results)[:2])))
+    table = pd.DataFrame(rows, columns=[*"xy"[:dimensions], "loss", "error"])
+    table.attrs = subject.attrs
+    return table
+
+# %% ../../nbs/measures/slices.ipynb #14fdd3f0
 def loss_slice(
     model: nn.Module,
     data: object,
@@ -44,11 +63,14 @@ def loss_slice(
     seed: int = 0,
     examples: int = 512,
     batch_size: int = 64,
+    task: TaskLike = None,
+    parameters: Globs = None,
+    progress: bool = True,
 ) -> pd.DataFrame:
     """The loss and the error on a line (`dimensions=1`) or a plane (2) through the model's weights.
 
     The directions are random and filter-normalised. Each axis has `points` values from `-span` to `span`, and every
-    point is scored on the same sample of at most `examples`. `model`, `data`, `loss_fn` and `seed` are as in `measure`.
+    point is scored on the same sample of at most `examples`. The other arguments and `.attrs` are as in `measure`.
 
     Returns a row per point: `x`, `y` (on a plane), `loss`, `error`. In regression the error is NaN.
 
@@ -57,12 +79,6 @@ def loss_slice(
     if whole("dimensions", dimensions, least=1) > 2:
         raise FlatspeedError(f"dimensions must be 1 or 2, not {dimensions}.")
     axis = real("span", span, above=0) * np.linspace(-1, 1, whole("points", points, least=2)).round(12)
-    rows = []
-    with examine(model, data, loss_fn=loss_fn, seed=seed, batch_size=batch_size) as subject:
-        directions = torch.stack([_direction(subject) for _ in range(dimensions)])
-        batches = list(subject.sample(whole("examples", examples, least=1)))
-        for position in itertools.product(axis.tolist(), repeat=dimensions):
-            subject.place(directions.new_tensor(position) @ directions)
-            scores = evaluate(subject.model, batches, loss_fn)
-            rows.append((*position, scores.loss, scores.error))
-    return pd.DataFrame(rows, columns=[*"xy"[:dimensions], "loss", "error"])
+    shared: dict[str, Any] = {"task": task, "loss_fn": loss_fn, "parameters": parameters, "batch_size": batch_size}
+    with examine(model, data, seed=seed, progress="loss_slice" if progress else "", **shared) as subject:
+        return _slice(subject, axis.tolist(), dimensions, whole("examples", examples, least=1))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPTIMIZER_FIELDS', 'HOP_EXAMPLES', 'optimizer_fields', 'check_optimizer', 'make_optimizer']
 
-# %% ../../nbs/runner/optimizers.ipynb #984f4da6
+# %% ../../nbs/runner/optimizers.ipynb #3fbb83f4
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..core.errors import FlatspeedError, choose, warn
-from ..core.evaluation import LossFn
 from ..core.factories import is_factory
+from ..core.inference import infer_task
+from ..core.losses import LossFn
 from ..core.seeds import derive, seeded
 from ..core.sources import Source
+from ..core.tasks import TaskLike
 from ..data.subsets import Rows
 from ..optim.catalogue import BASES, Factory, arguments, build, find, reads, title, wraps
 from ..spec import Spec
@@ -61,9 +63,9 @@ def check_optimizer(spec: Spec, own: Factory | None = None) -> None:
                 f"{offered[name]!r}. Set {name} in the spec itself."
             )
 
-# %% ../../nbs/runner/optimizers.ipynb #938abe40
+# %% ../../nbs/runner/optimizers.ipynb #17e3afcd
 def make_optimizer(
-    spec: Spec, net: nn.Module, train: Source, loss_fn: LossFn | None, own: Factory | None = None
+    spec: Spec, net: nn.Module, train: Source, loss_fn: LossFn | None, own: Factory | None = None, task: TaskLike = None
 ) -> Optimizer:
     "The spec's optimizer, for a `net` that is on its device. `train` is the data without augmentation."
     factory, base, offered = _parts(spec, own)
@@ -73,7 +75,8 @@ def make_optimizer(
     if reads(factory, ["objective"]):
         with seeded(spec.data_seed, "hop"):
             fixed = Rows(train, torch.randperm(len(train))[:HOP_EXAMPLES])
-        offered["objective"] = lambda: score(net, fixed, loss_fn=loss_fn)["loss"]
+        judged = infer_task(net, train, task, loss_fn)
+        offered["objective"] = lambda: score(net, fixed, task=judged)["loss"]
     with seeded(spec.seed, "optimizer"):  # A user's optimizer may draw from the global generators as it is built.
         on = weights if base is None else build(base, weights, offered | fused, {})
         return build(factory, on, offered | fused if spec.optimizer == "sgd" else offered, spec.optimizer_options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'Recorder', 'multiplying_in', 'computing_in', 'Gradient', 'record_cuda', 'Replayed']
 
-# %% ../../nbs/training/gradients.ipynb #6df2e3f2
+# %% ../../nbs/training/gradients.ipynb #f18f08d2
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ..core.devices import device_of, has_bfloat16
 from ..core.errors import choose, warn
-from ..core.evaluation import LossFn, default_loss, forward
+from ..core.evaluation import forward
 from ..core.sources import Inputs
+from ..core.tasks import Classification, Task
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
@@ -34,7 +35,7 @@ def multiplying_in(precision: str) -> Iterator[None]:
         for backend, allowed in zip(backends, before, strict=True):
             backend.allow_tf32 = allowed
 
-# %% ../../nbs/training/gradients.ipynb #f7b80f03
+# %% ../../nbs/training/gradients.ipynb #46ecfcde
 def computing_in(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     "The context for a forward pass."
     if precision != "bfloat16":
@@ -45,11 +46,12 @@ def computing_in(precision: str, device: torch.device) -> AbstractContextManager
 class Gradient:
     "Zero the gradients, run forward and backward, and return the loss."
 
-    def __init__(self, model: nn.Module, loss_fn: LossFn | None = None, precision: str = "float32") -> None:
-        self.model, self.loss_fn, self.device = model, loss_fn or default_loss, device_of(model)
-        self.precision = choose("precision", precision, PRECISIONS)
+    def __init__(self, model: nn.Module, task: Task | None = None, precision: str = "float32") -> None:
+        task = task or Classification()
+        self.model, self.objective, self.device = model, task.objective, device_of(model)
+        self.precision, loss_fn = choose("precision", precision, PRECISIONS), task.given.function
         self.weights = [*model.parameters(), *(loss_fn.parameters() if isinstance(loss_fn, nn.Module) else ())]
-        plain = loss_fn is None and precision != "bfloat16"
+        plain = type(task) is Classification and loss_fn is None and precision != "bfloat16"
         self.shortcut = vars(model).get("cross_entropy_gradient") if plain else None  # From `kernels.skipinit`.
         if precision == "bfloat16" and not has_bfloat16(self.device):
             warn("This hardware has no native bfloat16, so it will be slower than precision='float32'.")
@@ -62,9 +64,9 @@ class Gradient:
         with torch.enable_grad():
             with computing_in(self.precision, self.device):
                 output = forward(self.model, inputs)
-            loss = self.loss_fn(output, targets)
-            (loss.mean() if loss.ndim else loss).backward()
-        return loss.detach().mean() if loss.ndim else loss.detach()
+            loss = self.objective(output, targets)
+            loss.backward()
+        return loss.detach()
 
 # %% ../../nbs/training/gradients.ipynb #2e4d1bd0
 Recorder = Callable[[Callable[[], Tensor]], tuple[Callable[[], None], Tensor]]

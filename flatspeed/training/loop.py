@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'fit']
 
-# %% ../../nbs/training/loop.ipynb #08f11987
+# %% ../../nbs/training/loop.ipynb #8cd6f8d1
+import functools
 import itertools
 import math
 import time
@@ -20,9 +21,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..core.devices import device_of, pick_device
 from ..core.errors import FlatspeedError, real, whole
-from ..core.evaluation import LossFn, check_labels, eval_mode, mover, outputs
+from ..core.evaluation import eval_mode, mover, outputs, source_for
+from ..core.inference import infer_task
+from ..core.losses import LossFn
+from ..core.progress import progress_bar
 from ..core.seeds import derive, generator, seeded
-from ..core.sources import Batch, Inputs, Source, as_source
+from ..core.sources import Batch, Inputs, Source
+from ..core.tasks import Task, TaskLike
 from .gradients import Gradient, Replayed, computing_in, multiplying_in
 from .memory import kept_memory
 from .scoring import score
@@ -30,7 +35,7 @@ from .subnormals import without_subnormals
 
 COLUMNS = ["epoch", "grad_evals", "batch_loss", "train_loss", "train_error", "test_error", "seconds"]
 
-# %% ../../nbs/training/loop.ipynb #a3dcaca5
+# %% ../../nbs/training/loop.ipynb #5a0f7c79
 def _passes(train: Source, batch_size: int, seed: int, epoch: int, *, endless: bool) -> Iterator[Batch]:
     order, augment = generator(seed, "order", epoch), generator(seed, "augment", epoch, device=train.device)
     for _ in itertools.count() if endless else range(1):
@@ -41,8 +46,19 @@ def _passes(train: Source, batch_size: int, seed: int, epoch: int, *, endless: b
             raise FlatspeedError("The DataLoader yields no batch. Lower its batch size, or turn drop_last off.")
 
 
+def _shown(batches: Iterator[Batch], bar: Any) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        bar.update()
+
+# %% ../../nbs/training/loop.ipynb #76046b78
 def _epoch(
-    gradient: Callable[[Inputs, Tensor], Tensor], optimizer: Optimizer, batches: Iterator[Batch], evals: int | None
+    gradient: Callable[[Inputs, Tensor], Tensor],
+    optimizer: Optimizer,
+    batches: Iterator[Batch],
+    evals: int | None,
+    weigh: Callable[[Tensor], Any],
+    summed: bool,
 ) -> tuple[int, float]:
     "Step through `batches`. Returns the number of gradient evaluations and the mean loss before each step."
     losses: list[Tensor] = []
@@ -54,16 +70,17 @@ def _epoch(
 
     for batch in batches:
         firsts.append(len(losses))
-        sizes.append(len(batch[1]))
+        sizes.append(weigh(batch[1]))
         optimizer.step(closure)
         if len(losses) == firsts[-1]:
             raise FlatspeedError(f"{type(optimizer).__name__}.step never called its closure, so it saw no gradient.")
         if evals is not None and len(losses) >= evals:
             break
     seen = torch.stack([losses[first] for first in firsts]).cpu().double()
-    return len(losses), float(seen @ torch.tensor(sizes).double()) / sum(sizes)
+    weights = torch.tensor(sizes, dtype=torch.float64)
+    return len(losses), float((seen if summed else seen * weights)[weights > 0].sum() / weights.sum())
 
-# %% ../../nbs/training/loop.ipynb #b42679a9
+# %% ../../nbs/training/loop.ipynb #29c05785
 def _place(model: nn.Module, optimizer: Optimizer, device: torch.device | str | None) -> torch.device:
     "Bring the model to its device. One that is on an accelerator already stays there."
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
@@ -79,13 +96,17 @@ def _place(model: nn.Module, optimizer: Optimizer, device: torch.device | str | 
     return there
 
 
-def _check(model: nn.Module, source: Source, loss_fn: LossFn | None) -> None:
-    "Look at every label once, so that a bad one stops the run before it starts."
+def _check(model: nn.Module, source: Source, task: Task) -> bool:
+    "Look at every label once, so that a bad one stops the run before it starts. Returns whether each example weighs 1."
+    weights = []
     with seeded(0, "check", device=device_of(model)), eval_mode(model):
-        output, first = next(outputs(model, source.batches(2)))
+        output, _ = next(outputs(model, source.batches(2)))
         for _, targets in source.batches(256):
-            if targets.shape[1:] == first.shape[1:]:
-                check_labels(output, targets, loss_fn)
+            task.check(output, targets)
+            weights.append((task.weight(targets), len(targets)))
+    if not any(weight for weight, _ in weights):
+        raise FlatspeedError("Every label of a set is one to ignore, so nothing counts. Check how labels are masked.")
+    return all(weight == size for weight, size in weights) and targets.ndim == 1 and task.given.class_weights is None
 
 
 def _status(loss: float, epoch: int, epochs: int, stop_loss: float | None) -> str:
@@ -95,7 +116,7 @@ def _status(loss: float, epoch: int, epochs: int, stop_loss: float | None) -> st
         return "converged"
     return "budget" if epoch >= epochs else "running"
 
-# %% ../../nbs/training/loop.ipynb #a00cb307
+# %% ../../nbs/training/loop.ipynb #7475608d
 def fit(
     model: nn.Module,
     data: Any,
@@ -117,13 +138,16 @@ def fit(
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
     resume: Mapping[str, Any] | None = None,
     cuda_graph: bool = False,
+    task: TaskLike = None,
+    progress: bool = True,
 ) -> pd.DataFrame:
     """Train `model` in place, and return a row per epoch.
 
-    data, test, validation: `(x, y)` tensors, a Dataset, or a DataLoader (which keeps its own batch size).
+    data, test, validation: `(x, y)` tensors, a Dataset, or a DataLoader or list of batches (which keep their size).
     epochs, stop_loss: stop after this many epochs, or once the training loss is this low.
     seed: for the order of the examples, augmentation and dropout. The global generators are left as they were.
-    loss_fn: `(output, targets) -> mean loss`. By default cross-entropy, binary for multi-label targets.
+    task: as in `measure`. By default it is inferred, and `.attrs["task"]` of the result names it.
+    loss_fn: `(output, targets) -> loss`. By default the task's. A sum is trained as a sum, and reported as a mean.
     scheduler: stepped after each epoch.
     epoch_evals: end an epoch after this many gradient evaluations, to give different optimizers one budget.
     monitor: score at most this many examples of each set after an epoch. By default, all.
@@ -134,6 +158,7 @@ def fit(
     resume: such a state, to go on from.
     cuda_graph: on a GPU, record the gradient once and replay it. That is faster for small models, but it freezes the
         Python state of the model and the loss, such as an annealed weight or which layers are frozen.
+    progress: show a bar, once training has taken a few seconds.
 
     Columns: `epoch` (from 1); `grad_evals` and `seconds` (so far); `batch_loss` (the mean over the epoch's batches);
     `train_loss`, `train_error`, `test_error` and the like (a pass at the epoch's end); `status` ("running", and in the
@@ -149,20 +174,17 @@ def fit(
     stop_loss = None if stop_loss is None else real("stop_loss", stop_loss)
     epoch_evals = None if epoch_evals is None else whole("epoch_evals", epoch_evals, least=1)
     monitor = None if monitor is None else whole("monitor", monitor, least=1)
-    given = {"train": data, "test": test, "validation": validation}
-    sets = {
-        name: as_source(each, name=f"The {name} set")
-        for name, each in given.items()
-        if each is not None or name == "train"
-    }
     device = _place(model, optimizer, device)
-    sets = {name: source.to(device) for name, source in sets.items()}
-    plain = Gradient(model, loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn, precision)
-    gradient = Replayed(plain) if cuda_graph and device.type == "cuda" else plain
+    given = {"train": data} | {
+        name: each for name, each in (("test", test), ("validation", validation)) if each is not None
+    }
+    sets = {name: source_for(model, each, name=f"The {name} set").to(device) for name, each in given.items()}
     with computing_in(precision, device):
-        move = mover(model)
-        for source in sets.values():
-            _check(model, source, loss_fn)
+        task = infer_task(model, sets["train"], task, loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn)
+        move, even = mover(model), [_check(model, source, task) for source in sets.values()][0]
+    weigh = len if even else functools.partial(task.divisor, "loss")
+    plain = Gradient(model, task, precision)
+    gradient = Replayed(plain) if cuda_graph and device.type == "cuda" else plain
 
     stateful: dict[str, Any] = {"model": model, "optimizer": optimizer} | (
         {"scheduler": scheduler} if scheduler else {}
@@ -177,25 +199,25 @@ def fit(
         (rows[-1]["grad_evals"], time.perf_counter() - rows[-1]["seconds"]) if rows else (0, time.perf_counter())
     )
 
-    with torch.cuda.device(device) if device.type == "cuda" else kept_memory(), multiplying_in(precision):
+    with (
+        torch.cuda.device(device) if device.type == "cuda" else kept_memory(),
+        multiplying_in(precision),
+        progress_bar("fit" if progress else "", unit="step") as bar,
+    ):
         while not rows or rows[-1]["status"] == "running":
             epoch = len(rows) + 1
+            bar.set_description(f"Epoch {epoch} of {epochs}", refresh=False)
             model.train()
             with seeded(seed, "dropout", epoch, device=device), without_subnormals():
-                batches = _passes(sets["train"], batch_size, seed, epoch, endless=epoch_evals is not None)
-                evals, batch_loss = _epoch(gradient, optimizer, map(move, batches), epoch_evals)
+                batches = map(move, _passes(sets["train"], batch_size, seed, epoch, endless=epoch_evals is not None))
+                shown = _shown(batches, bar) if progress else batches
+                evals, batch_loss = _epoch(gradient, optimizer, shown, epoch_evals, weigh, task.given.summed)
             spent += evals
             row: dict[str, Any] = {"epoch": epoch, "grad_evals": spent, "batch_loss": batch_loss}
             for name, source in sets.items():
                 with computing_in(precision, device):
-                    scores = score(
-                        model,
-                        source,
-                        loss_fn=loss_fn,
-                        f1=f1 and name != "train",
-                        most=monitor,
-                        seed=derive(seed, name, epoch),
-                    )
+                    options: dict[str, Any] = {"f1": f1 and name != "train", "seed": derive(seed, name, epoch)}
+                    scores = score(model, source, task=task, most=monitor, **options)
                 row |= {f"{name}_{kind}": value for kind, value in scores.items()}
             if isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step(row.get("validation_loss", row["train_loss"]))
@@ -206,4 +228,5 @@ def fit(
             if on_epoch is not None:
                 on_epoch({name: part.state_dict() for name, part in stateful.items()} | {"history": rows})
     history = pd.DataFrame(rows)
+    history.attrs["task"] = task.name
     return history.reindex(columns=[*COLUMNS, *history.columns.difference(COLUMNS, sort=False)])

@@ -5,16 +5,20 @@
 # %% auto #0
 __all__ = ['macro_f1', 'score']
 
-# %% ../../nbs/training/scoring.ipynb #1c48da2f
+# %% ../../nbs/training/scoring.ipynb #ca574c9c
 import torch
 from torch import Tensor, nn
 
 from ..core.devices import device_of
-from ..core.evaluation import LossFn, eval_mode, evaluate, outputs, task_of
+from ..core.errors import FlatspeedError
+from ..core.evaluation import eval_mode, means, outputs
+from ..core.inference import infer_task
+from ..core.losses import LossFn
 from ..core.seeds import generator, seeded
 from ..core.sources import Source
+from ..core.tasks import Binary, CausalLM, Classification, Task, TaskLike
 
-# %% ../../nbs/training/scoring.ipynb #3197920b
+# %% ../../nbs/training/scoring.ipynb #0252aba7
 def _batch_size(model: nn.Module, source: Source) -> int:
     inputs, _ = source.take(torch.zeros(1, dtype=torch.long))
     if not isinstance(inputs, Tensor):
@@ -25,33 +29,36 @@ def _batch_size(model: nn.Module, source: Source) -> int:
     return min(max(numbers // inputs.numel(), 8), most)
 
 
-def macro_f1(output: Tensor, targets: Tensor) -> float:
-    "The mean of each class's F1. A label of a multi-label task is predicted where its logit is positive."
+def macro_f1(task: Task, results: list[tuple[Tensor, Tensor]]) -> float:
+    "The mean of each class's F1, or of each label's, over the predictions that count."
     from sklearn.metrics import f1_score
 
-    guess = output > 0 if task_of(output, targets) == "multi-label" else output.argmax(1)
-    return float(f1_score(targets.cpu().long(), guess.cpu().long(), average="macro", zero_division=0))
+    if not isinstance(task, Classification | Binary):
+        raise FlatspeedError(f"F1 needs classes or labels, and the task is {task.name}. Leave f1 out.")
+    predictions = (task.predictions(output) for output, _ in results)
+    guesses = torch.cat([each > 0 if isinstance(task, Binary) else each.argmax(1) for each in predictions]).cpu()
+    truths = torch.cat([task.truths(targets) for _, targets in results]).cpu()
+    labels, counted = truths > 0.5 if isinstance(task, Binary) else truths, task.counted(truths)
+    return float(f1_score(labels[counted].long(), guesses[counted].long(), average="macro", zero_division=0))
 
-
+# %% ../../nbs/training/scoring.ipynb #2ae2e87e
 def score(
     model: nn.Module,
     source: Source,
     *,
+    task: TaskLike = None,
     loss_fn: LossFn | None = None,
     f1: bool = False,
     most: int | None = None,
     seed: int = 0,
 ) -> dict[str, float]:
     "`loss`, `error` and perhaps `f1`, on all of `source` or on a fixed sample of `most` examples."
-    rows = None
+    rows, task = None, infer_task(model, source, task, loss_fn)
     if most is not None and most < len(source):
         rows = torch.randperm(len(source), generator=generator(0, "monitor"))[:most].sort().values
-    device = device_of(model)
-    with seeded(seed, "transforms", device=device), eval_mode(model):
-        batches = source.batches(_batch_size(model, source), generator(seed, "views", device=source.device), rows=rows)
-        if not f1:
-            loss, error, _ = evaluate(model, batches, loss_fn)
-            return {"loss": loss, "error": error}
-        output, targets = map(torch.cat, zip(*outputs(model, batches), strict=True))
-    loss, error, _ = evaluate(nn.Identity(), [(output, targets)], loss_fn)
-    return {"loss": loss, "error": error, "f1": macro_f1(output, targets)}
+    with seeded(seed, "transforms", device=device_of(model)), eval_mode(model), torch.no_grad():
+        size = 8 if isinstance(task, CausalLM) else _batch_size(model, source)  # A logit for each word and position.
+        results = outputs(model, source.batches(size, generator(seed, "views", device=source.device), rows=rows))
+        kept = list(results) if f1 else []
+        loss, error, _ = means(task, kept or results)
+    return {"loss": loss, "error": error} | ({"f1": macro_f1(task, kept)} if f1 else {})
