@@ -47,16 +47,11 @@ def _as_columns(name: str, result: object) -> dict[str, float]:
         columns[str(column)] = float(number)
     return columns
 
-# %% ../../nbs/measures/measuring.ipynb #bead2bea
+# %% ../../nbs/measures/measuring.ipynb #ff6c82f0
 class _Measurer:
     def __init__(self, model: nn.Module, data: object, options: Options, progress: bool, **shared: Any) -> None:
-        self.model, self.data, self.options, self.progress, self.shared = (
-            model,
-            data,
-            options,
-            progress,
-            shared | {"data": data},
-        )
+        self.model, self.data, self.options, self.progress = model, data, options, progress
+        self.shared: dict[str, Any] = shared | {"data": data}
         self.names = list(choose_weights(model, shared["parameters"])) if shared["parameters"] is not None else None
         self.attrs: dict[str, Any] = {"notes": {}, "task": None, "parameters": self.names}
 
