@@ -181,7 +181,7 @@ def _axis(name: str, values: Any) -> Any:
         raise FlatspeedError(f"The grid has no values for {name}. Give at least one.")
     return values
 
-# %% ../nbs/spec.ipynb #8cc84a60
+# %% ../nbs/spec.ipynb #14a24416
 def settings(spec: Spec) -> dict[str, Any]:
     "The fields that differ from their defaults, as JSON values."
     changed = {name: value for name, value in vars(spec).items() if value != FIELDS[name]}
@@ -194,7 +194,7 @@ def columns(fields: Mapping[str, Any]) -> dict[str, Any]:
     return cells | {name: canonical(dict(cells[name])) for name in FIELDS if name.endswith("_options")}
 
 
-def run_key(spec: Spec, fingerprint: str, revisions: Mapping[str, int] | None = None) -> str:
-    "The name of a run. `revisions` lists the components that it uses whose mathematics has been corrected."
+def run_key(spec: Spec, fingerprint: str, revisions: Mapping[str, int | str] | None = None) -> str:
+    "The name of a run. `revisions` has the digests of the user's code, and the built-in parts that were corrected."
     named = {"spec": settings(spec), "data": fingerprint, "revisions": dict(revisions or {})}
     return hashlib.sha256(canonical(named).encode()).hexdigest()

@@ -92,11 +92,25 @@ def test_a_factory_whose_module_sweeps_on_import_is_told_what_to_do(data, tmp_pa
         assert "under `if __name__ == '__main__':`" in script.communicate(timeout=240)[0]
 
 
+LOADED = """
+import torch
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self): return 16
+    def __getitem__(self, row): return torch.randn(3) + row % 2, row % 2
+
+def data():
+    return torch.utils.data.DataLoader(Noisy(), 4, num_workers=1), Noisy()
+"""
+
+
 def test_dask_gives_the_local_numbers_and_survives_a_death(data, tmp_path):
     distributed = pytest.importorskip("distributed")
     flag = tmp_path / "flag"
     specs = faults.every_optimizer(data)[:4]
     specs.append(specs[0].replace(model=faults.faulty, model_options={"fault": "die-once", "flag": str(flag)}))
+    (tmp_path / "loaded.py").write_text(LOADED)
+    specs.append(fs.Spec(data=f"{tmp_path / 'loaded.py'}:data", model="mlp", epochs=2))
     flag.touch()
     fs.sweep(specs, store=tmp_path / "local", workers=1, **QUICK)
     flag.with_suffix(".used").rename(flag)

@@ -52,7 +52,7 @@ def read_grid(path: Path) -> "list[Spec]":
     except FlatspeedError as error:
         raise FlatspeedError(f"{path}: {error}") from error
 
-# %% ../../nbs/cli/sweeps.ipynb #7c7d0e04
+# %% ../../nbs/cli/sweeps.ipynb #a6a3df0e
 Store = Annotated[Path, typer.Option(help="The folder that holds the runs.")]
 
 
@@ -74,6 +74,9 @@ def sweep(
     keep_weights: Annotated[bool, typer.Option(help="Keep final weights, so that measures can be added.")] = True,
     checkpoint_seconds: Annotated[float, typer.Option(help="Time between a run's checkpoints.")] = 60,
     hours: Annotated[float | None, typer.Option(help="Stop cleanly within this time. A later call goes on.")] = None,
+    redo: Annotated[
+        list[str] | None, typer.Option(help="Compute again: runs, measures, a measure, or a run's key.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what is cached and what is left.")] = False,
     format: FormatOption = Format.table,
 ) -> None:
@@ -82,18 +85,15 @@ def sweep(
     Example: flatspeed sweep grid.toml --store runs --format csv > runs.csv
     """
     specs = read_grid(grid)
-    import pandas as pd
-
-    from flatspeed.runner import sweeping
+    from flatspeed.runner import planning, redoing, sweeping
     from flatspeed.runner.cluster import executor_at
     from flatspeed.runner.measuring import wanted_measures
-    from flatspeed.spec import columns, settings
+    from flatspeed.store.loading import labelled, labels
 
     if dry_run:
-        jobs = sweeping.plan_jobs(specs, store, measures=listed(measures))
-        runs = pd.DataFrame(
-            [{"key": job.key, **columns(settings(job.spec)), "left": sweeping.work_left(job)} for job in jobs]
-        )
+        jobs = planning.plan_jobs(specs, store, measures=listed(measures))
+        left = planning.survey(jobs, redoing.to_redo(jobs, listed(redo)))
+        runs = labelled([labels(job.key, job.identity) | {"left": left[job.key]} for job in jobs])
         emit(_brief(runs, ["left"]) if format == Format.table else runs, format)
         cached = int((runs.left == "cached").sum())
         say(f"{len(runs)} runs: {cached} cached, {len(runs) - cached} left.")
@@ -101,7 +101,14 @@ def sweep(
     options: dict[str, Any] = {"keep_weights": keep_weights, "device": device, "checkpoint_seconds": checkpoint_seconds}
     with executor_at(scheduler) as executor:
         runs = sweeping.sweep(
-            specs, store=store, executor=executor, workers=workers, measures=listed(measures), hours=hours, **options
+            specs,
+            store=store,
+            executor=executor,
+            workers=workers,
+            measures=listed(measures),
+            hours=hours,
+            redo=listed(redo),
+            **options,
         )
     shown = ["status", "test_accuracy", "gen_gap", "sotl", *wanted_measures(listed(measures))]
     emit(_brief(runs, shown) if format == Format.table else runs, format)
@@ -121,12 +128,11 @@ def status(store: Store = Path("runs"), format: FormatOption = Format.table) -> 
     table = fs.status(store)
     if format != Format.table:
         emit(table, format)
-    elif len(notable := table[~table.state.isin(["done", "waiting"])]):
+    elif len(notable := table[~table.state.isin(["done", "waiting", "superseded"])]):
         emit(notable.assign(key=notable.key.str[:8], seconds=notable.seconds.round()), format)
     counts, left = table.state.value_counts(), seconds_left(table)
-    summary = ", ".join(
-        f"{counts.get(state, 0)} {state}" for state in ("done", "running", "waiting", "failed", "damaged")
-    )
+    states = dict.fromkeys(["done", "running", "waiting", "failed", "damaged", *counts.index])
+    summary = ", ".join(f"{counts.get(state, 0)} {state}" for state in states)
     time = (
         ""
         if left == 0

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Fingerprint', 'fingerprint', 'changed', 'running']
 
-# %% ../../nbs/core/fingerprints.ipynb #067ad741
+# %% ../../nbs/core/fingerprints.ipynb #6941103c
 import contextlib
 import dis
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import sys
 from collections import deque
@@ -57,7 +58,7 @@ def _hash(*pieces: Any) -> str:
         digest.update(piece.encode(errors="backslashreplace") + b"\0" if isinstance(piece, str) else piece)
     return digest.hexdigest()
 
-# %% ../../nbs/core/fingerprints.ipynb #b72214b6
+# %% ../../nbs/core/fingerprints.ipynb #0f68e1d5
 def _contents(value: Any) -> Any:
     "Simpler values that stand for one that is no function, class or module."
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_meta:
@@ -83,9 +84,15 @@ def _contents(value: Any) -> Any:
 
 def _members(kind: type) -> list[tuple[str, Any]]:
     "A class's methods, constants and declared fields, without what Python notes on it."
+    members = dict(vars(kind))
+    step: Any = members.get("step")
+    if hasattr(step, "hooked"):  # PyTorch wraps an optimizer's step at its first instance.
+        members["step"] = step.__wrapped__
+        if any(inspect.unwrap(step) is inspect.unwrap(getattr(base, "step", len)) for base in kind.__bases__):
+            del members["step"]
     return [
         (name, each)
-        for name, each in sorted(vars(kind).items())
+        for name, each in sorted(members.items())
         if not _is_special(name) or isinstance(each, FunctionType | staticmethod | classmethod) or "fields" in name
     ]
 

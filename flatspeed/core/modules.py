@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-# %% ../../nbs/core/modules.ipynb #2739d5b7
+# %% ../../nbs/core/modules.ipynb #bb8b7fce
 @functools.cache
 def _from_folders(site: Path) -> set[str]:
     "The packages in `site` that were installed from a local folder. Conda records its build folders in the same way."
@@ -48,8 +48,8 @@ def is_own(module: str) -> bool:
     found = (
         getattr(sys.modules[package], "__spec__", None) if package in sys.modules else importlib.util.find_spec(package)
     )
-    if found is None:
-        return package not in sys.stdlib_module_names
+    if found is None:  # It was made at run time: by the user, or by a compiled library for its own types.
+        return not package.startswith(("_", "pybind11"))
     places = [found.origin] if found.has_location else list(found.submodule_search_locations or ())
     return any(_is_own_place(package, str(place)) for place in places)
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ATTEMPTS', 'Submit', 'dispatch']
 
-# %% ../../nbs/runner/dispatch.ipynb #bdaa8f11
+# %% ../../nbs/runner/dispatch.ipynb #b0c802b2
 import contextlib
+import dataclasses
 import math
 import signal
 import sys
@@ -22,13 +23,14 @@ from tqdm import tqdm
 from ..core.errors import FlatspeedError
 from .job import Job, Outcome, describe
 from .pool import WorkerDied
+from .shipping import with_modules
 from ..store.files import StoreError
 from ..store.folder import RunFolder
 
 ATTEMPTS = 3
 Submit = Callable[[Job], "Future[Outcome]"]
 
-# %% ../../nbs/runner/dispatch.ipynb #033d9e7e
+# %% ../../nbs/runner/dispatch.ipynb #a28a8127
 @contextlib.contextmanager
 def _stoppable(bar: Any) -> Iterator[None]:
     "Let SIGTERM unwind as Ctrl-C does, so that the workers are ended; and after either, say how to go on."
@@ -56,21 +58,30 @@ def _record_failure(job: Job, cause: str) -> Outcome:
     return Outcome("failed", cause)
 
 
-def _outcome(job: Job, future: "Future[Outcome]", deaths: Counter[str]) -> Outcome:
-    "What became of a job. 'again' means that its worker died and it has attempts left."
+def _resent(job: Job, cause: str) -> tuple[Job, Outcome]:
+    "The job again, with the user's modules in it, for a worker that has other versions of them."
+    with contextlib.suppress(FlatspeedError):
+        if not job.cargo.whole:
+            return dataclasses.replace(job, cargo=with_modules(job.cargo)), Outcome("again")
+    return job, _record_failure(job, cause)
+
+# %% ../../nbs/runner/dispatch.ipynb #573adb2d
+def _outcome(job: Job, future: "Future[Outcome]", deaths: Counter[str]) -> tuple[Job, Outcome]:
+    "What became of a job. With 'again', the job that is returned is to be sent next."
     try:
-        return future.result()
+        outcome = future.result()
     except (StoreError, BrokenExecutor):
         raise
     except WorkerDied as error:
         deaths[job.key] += 1
         if deaths[job.key] < ATTEMPTS:
-            return Outcome("again")
-        return _record_failure(job, f"Its worker died {ATTEMPTS} times, perhaps for lack of memory. {error}")
+            return job, Outcome("again")
+        return job, _record_failure(job, f"Its worker died {ATTEMPTS} times, perhaps for lack of memory. {error}")
     except (Exception, CancelledError) as error:  # Dask has made its own attempts by the time that it reports a death.
-        return _record_failure(job, describe(error))
+        return job, _record_failure(job, describe(error))
+    return _resent(job, outcome.cause) if outcome.state == "other code" else (job, outcome)
 
-# %% ../../nbs/runner/dispatch.ipynb #104e9301
+# %% ../../nbs/runner/dispatch.ipynb #c84a03ab
 def dispatch(
     jobs: Sequence[Job], submit: Submit, *, at_once: int, cached: int, progress: bool, until: float = math.inf
 ) -> dict[str, Outcome]:
@@ -91,8 +102,8 @@ def dispatch(
                 if not running:
                     time.sleep(0.2)
                 for future in wait(running, timeout=min(1, left), return_when=FIRST_COMPLETED).done:
-                    job = running.pop(future)
-                    outcome = outcomes[job.key] = _outcome(job, future, deaths)
+                    job, outcome = _outcome(running.pop(future), future, deaths)
+                    outcomes[job.key] = outcome
                     if outcome.state == "again":
                         ready.appendleft(job)
                     elif outcome.state == "busy":  # Its owner will finish it, or die and leave it to us.

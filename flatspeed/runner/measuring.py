@@ -5,12 +5,9 @@
 # %% auto #0
 __all__ = ['revision', 'checked_options', 'wanted_measures', 'missing', 'add_measures']
 
-# %% ../../nbs/runner/measuring.ipynb #dc28f709
-import functools
-import hashlib
+# %% ../../nbs/runner/measuring.ipynb #e652bcad
 import math
 import time
-import types
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -20,6 +17,7 @@ import torch
 
 from ..core.errors import FlatspeedError, FlatspeedWarning, choose, real, whole
 from ..core.factories import is_factory
+from ..core.fingerprints import Fingerprint
 from ..core.sources import Tensors
 from ..kernels.skipinit import shortcuts
 from ..measures.measuring import measure
@@ -31,24 +29,12 @@ from .opening import load_weights
 from .training import SPEEDS, OutOfTime
 from ..spec import FIELDS, Spec, canonical
 from ..store.folder import Record, RunFolder
+from ..store.loading import LAST
 
-# %% ../../nbs/runner/measuring.ipynb #33bae018
-def _digest(value: Any) -> str:
-    if isinstance(value, functools.partial):
-        return _digest((value.func, value.args, sorted(value.keywords.items())))
-    if isinstance(value, types.FunctionType):
-        cells = [cell.cell_contents for cell in value.__closure__ or () if not callable(cell.cell_contents)]
-        return _digest((value.__code__, value.__defaults__, sorted((value.__kwdefaults__ or {}).items()), cells))
-    if isinstance(value, types.CodeType):
-        return _digest((value.co_code, value.co_consts, value.co_names))
-    if isinstance(value, tuple | list):
-        return hashlib.sha256(" ".join(map(_digest, value)).encode()).hexdigest()
-    return repr(value) if isinstance(value, str | bytes | int | float | None) else type(value).__qualname__
-
-
-def revision(wanted: Measure, options: Mapping[str, float]) -> str:
-    "What a stored value must have been computed with, to be used."
-    return f"{wanted.revision} {canonical(options)}" if wanted.function is None else _digest(wanted.function)
+# %% ../../nbs/runner/measuring.ipynb #b28250d6
+def revision(wanted: Measure, options: Mapping[str, float], code: Fingerprint | None) -> str:
+    "What a stored value must have been computed with, to be used. `code` is that of a user's measure."
+    return f"{wanted.revision} {canonical(options)}" if code is None else code.digest
 
 
 def checked_options(options: Mapping[str, Any] | None) -> dict[str, float]:
@@ -81,18 +67,18 @@ def missing(revisions: Mapping[str, str], stored: Record) -> list[str]:
     "The measures that are absent or out of date."
     return [name for name, wanted in revisions.items() if stored.get(name, {}).get("revision") != wanted]
 
-# %% ../../nbs/runner/measuring.ipynb #10b67012
+# %% ../../nbs/runner/measuring.ipynb #93bc25b3
 def add_measures(
     spec: Spec,
     links: Links,
     examples: Examples,
     run: RunFolder,
     device: torch.device,
-    wanted: Mapping[str, Measure],
+    wanted: Mapping[str, tuple[Measure, str]],
     asked: Mapping[str, float],
     deadline: float = math.inf,
 ) -> None:
-    "Compute and store `wanted`, on the training data, for a finished run whose claim the caller holds."
+    "Compute and store `wanted`, each with its revision, for a finished run whose claim the caller holds."
     result, stored = run.verify()
     assert result is not None
     net, weights = make_model(spec, links, examples), run.weights(result)
@@ -108,7 +94,7 @@ def add_measures(
         "batch_size": _batch_size(spec, asked),
         **asked,
     }
-    for name, each in wanted.items():
+    for name, (each, version) in wanted.items():
         if time.time() > deadline:
             raise OutOfTime
         values, note = dict.fromkeys(each.columns, math.nan), "the run diverged."
@@ -123,7 +109,7 @@ def add_measures(
                 {column: float(value) for column, value in found.items()},
                 " ".join(found.attrs["notes"].values()),
             )
-        if taken := set(values) & {"key", "status", "note", *FIELDS, *result["scores"]}:
+        if taken := set(values) & {"key", "status", *LAST, *FIELDS, *result["scores"]}:
             raise FlatspeedError(f"A measure cannot be called {taken.pop()!r}: every run has that column. Rename it.")
-        stored[name] = {"revision": revision(each, asked), "values": values, "note": note}
+        stored[name] = {"revision": version, "values": values, "note": note}
         run.write("measures", stored)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Opened', 'load_weights', 'open_model', 'open_run']
 
-# %% ../../nbs/runner/opening.ipynb #122baed3
+# %% ../../nbs/runner/opening.ipynb #9720efdc
 import io
 import os
 import pickle
@@ -16,17 +16,18 @@ import torch
 from torch import nn
 
 from ..core.devices import pick_device
-from ..core.errors import FlatspeedError
+from ..core.errors import FlatspeedError, warn
 from ..core.evaluation import LossFn
+from ..core.fingerprints import changed
 from ..core.sources import Source
 from .building import check_fit, check_settings, make_loss, make_model, seen_by
 from .inputs import Examples, link
 from ..spec import Spec
-from ..store.folder import find_run, open_store
+from ..store.folder import Record, find_run, open_store
 
 Opened = tuple[nn.Module, Source, LossFn | None]
 
-# %% ../../nbs/runner/opening.ipynb #932f33bb
+# %% ../../nbs/runner/opening.ipynb #0639e75f
 def load_weights(net: nn.Module, data: bytes, origin: object) -> None:
     "Load a saved state dict, or a checkpoint that holds one. Only tensors are read: no code runs."
     try:
@@ -45,13 +46,16 @@ def load_weights(net: nn.Module, data: bytes, origin: object) -> None:
 
 
 def _open(
-    spec: Spec, weights: bytes | None, origin: object, device: str | None, fingerprint: str | None = None
+    spec: Spec, weights: bytes | None, origin: object, device: str | None, result: Record | None = None
 ) -> Opened:
     check_settings(spec)
-    where, links = pick_device(device), link(spec)
+    where, links = pick_device(device), link(spec.replace(optimizer="sgd"))  # Measuring needs no optimizer.
     examples = Examples(spec, links)
     check_fit(spec, examples)
-    if fingerprint not in (None, examples.fingerprint):
+    for name, code in links.code.items():
+        if edits := changed((result or {}).get("code", {}).get(name, code.parts), code.parts):
+            warn(f"{name} has changed since this run was trained, in {', '.join(edits[:5])}. The new code is used.")
+    if result is not None and result["fingerprint"] != examples.fingerprint:
         raise FlatspeedError(f"{spec.data} has changed since this run trained on it. Restore the data, or train again.")
     net = make_model(spec, links, examples)
     if weights is not None:
@@ -84,4 +88,4 @@ def open_run(store: str | os.PathLike[str], key: str, *, device: str | None = No
         raise FlatspeedError(
             f"Run {run.key[:12]} has no weights: it is unfinished, or was swept with keep_weights=False."
         )
-    return _open(Spec(**result["spec"]), weights, run.path / "weights.pt", device, result["fingerprint"])
+    return _open(Spec(**result["spec"]), weights, run.path / "weights.pt", device, result)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPEEDS', 'final_scores', 'report_progress', 'OutOfTime', 'train']
 
-# %% ../../nbs/runner/training.ipynb #ca72b665
+# %% ../../nbs/runner/training.ipynb #d346b70b
 import io
 import math
 import os
@@ -23,11 +23,13 @@ from ..core.seeds import derive
 from ..data.subsets import read_only
 from ..kernels.skipinit import shortcuts
 from ..measures.speed import training_speed
-from ..optim import BasinHopping
-from .building import make_loss, make_model, make_optimizer, seen_by
+from .building import make_loss, make_model, seen_by
 from .inputs import Examples, Links
+from .loaders import batched_like
+from .naming import identity
+from .optimizers import make_optimizer
 from .provenance import machine
-from ..spec import Spec, settings
+from ..spec import Spec
 from ..store.folder import Record, RunFolder
 from ..training.loop import fit
 from ..training.scoring import score
@@ -94,7 +96,7 @@ class _Checkpoints:
         if late and state["history"][-1]["status"] == "running":
             raise OutOfTime
 
-# %% ../../nbs/runner/training.ipynb #868f94d6
+# %% ../../nbs/runner/training.ipynb #b454f3ab
 def train(
     spec: Spec,
     links: Links,
@@ -107,7 +109,8 @@ def train(
     "Train a run whose claim the caller holds, and store it."
     checkpoints = _Checkpoints(run, interval, deadline)
     net, loss_fn = make_model(spec, links, examples).to(device), make_loss(spec, links)
-    optimizer = make_optimizer(spec, net, examples.sources(spec)["train"], loss_fn)
+    plain = examples.sources(spec)["train"]
+    optimizer = make_optimizer(spec, net, plain, loss_fn, links.factories.get("optimizer"))
     model, _ = seen_by(spec, net, examples, "train")
     sets = {part: seen_by(spec, net, examples, part)[1] for part in examples.parts}
     if not is_factory(spec.model):
@@ -115,7 +118,7 @@ def train(
     with nullcontext() if is_factory(spec.model) else shortcuts(model):
         history = fit(
             model,
-            examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"],
+            batched_like(plain, examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"]),
             optimizer,
             test=sets["test"] if spec.monitor_test else None,
             validation=sets.get("validation"),
@@ -125,7 +128,7 @@ def train(
             else None,
             f1=examples.text,
             device=device,
-            cuda_graph=spec.cuda_graph or not {"model", "loss", "task"} & set(links.factories),
+            cuda_graph=spec.cuda_graph or links.factories.keys() <= {"data"},
             on_epoch=checkpoints,
             resume=checkpoints.resume,
             **{
@@ -134,7 +137,7 @@ def train(
             },
         )
         last = history.iloc[-1]
-        if isinstance(optimizer, BasinHopping) and last["status"] != "converged":
+        if hasattr(optimizer, "restore_best") and last["status"] != "converged":
             optimizer.restore_best()
         scores: Record = final_scores(spec, net, examples, loss_fn)
     if last["status"] == "diverged":
@@ -144,12 +147,7 @@ def train(
     cost = {"epochs_run": len(history), "grad_evals": int(last["grad_evals"]), "seconds": float(last["seconds"])}
     cost |= {"cpu_seconds": checkpoints.cpu_seconds(), "parameters": sum(weight.numel() for weight in net.parameters())}
     origin = machine() | ({"hardware": torch.cuda.get_device_name(device)} if device.type == "cuda" else {})
-    result = {
-        "spec": settings(spec),
-        "fingerprint": examples.fingerprint,
-        "status": last["status"],
-        "scores": cost | scores,
-    }
+    result = identity(spec, links, examples) | {"status": last["status"], "scores": cost | scores}
     weights = _serialised({name: value.cpu() for name, value in net.state_dict().items()})
     run.finish(
         result | {"provenance": origin | {"device": device.type}},

@@ -15,7 +15,7 @@ from ..spec import FIELDS
 from .files import Damaged
 from .folder import Record, RunFolder, open_store, run_folders
 
-# %% ../../nbs/store/status.ipynb #66a7df81
+# %% ../../nbs/store/status.ipynb #333d0179
 def _state(run: RunFolder) -> Record:
     try:
         result, _ = run.read("result"), run.read("measures")
@@ -37,18 +37,23 @@ def _state(run: RunFolder) -> Record:
 def status(store: str | os.PathLike[str] = "runs") -> pd.DataFrame:
     """A row for every run that a sweep has planned in `store`, finished or not. It can be called while sweeps run.
 
-    Columns: `key`; `state` ("done", "running", "waiting", "failed" or "damaged"); `epoch` and `seconds` (of training,
-    at the last checkpoint or the end); `epochs` (the most that it may run); `reason` (how it ended, which process has
-    it, why it failed, or which file is damaged); `spec` (the fields that differ from their defaults).
+    Columns: `key`; `state` ("done", "running", "waiting", "failed", "damaged", or "superseded" if it is unfinished and
+    its spec was swept again after its code or data changed); `epoch` and `seconds` (of training, at the last checkpoint
+    or the end); `epochs` (the most that it may run); `reason` (how it ended, which process has it, why it failed, or
+    which file is damaged); `spec` (the fields that differ from their defaults).
 
         status("runs").query("state == 'failed'").reason
     """
-    rows = []
+    rows, planned = [], []
     for run in run_folders(open_store(store)):
         spec = (run.hint("spec") or {}).get("spec", {})
         text = " ".join(f"{name}={value}" for name, value in spec.items())
         rows.append({"key": run.key, "epochs": spec.get("epochs", FIELDS["epochs"]), "spec": text, **_state(run)})
-    return pd.DataFrame(rows, columns=["key", "state", "epoch", "epochs", "seconds", "reason", "spec"])
+        planned.append((run.path / "spec.json").stat().st_mtime_ns if spec else 0)
+    table = pd.DataFrame(rows, columns=["key", "state", "epoch", "epochs", "seconds", "reason", "spec"])
+    older = pd.Series(planned, dtype=int).groupby(table.spec).transform("max") > planned
+    table.loc[older & table.state.isin(["waiting", "failed"]), "state"] = "superseded"
+    return table
 
 # %% ../../nbs/store/status.ipynb #def955d1
 def seconds_left(table: pd.DataFrame) -> float:
