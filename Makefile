@@ -21,8 +21,8 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-paper: $(READY) ## Train and build paper/build/<scale>/paper.pdf  [SCALE=demo|laptop|full] [GROUP=name] [STORE=folder] [SCHEDULER=address]
-	@$(PAPER) paper --scale '$(SCALE)' --group '$(ONLY)' --store '$(STORE)' --scheduler '$(SCHEDULER)'
+paper: $(READY) ## Train and build paper/build/<scale>/paper.pdf  [SCALE=demo|laptop|full] [GROUP=name] [HOURS=0.4] [STORE=folder] [SCHEDULER=address]
+	@$(PAPER) paper --scale '$(SCALE)' --group '$(ONLY)' --store '$(STORE)' --scheduler '$(SCHEDULER)' $(if $(HOURS),--hours '$(HOURS)')
 
 publish: $(READY) ## Copy the results of `make paper` to paper/results/<scale>, to be committed  [SCALE=laptop]
 	@$(PAPER) publish --scale '$(SCALE)'

@@ -32,10 +32,10 @@
       Taken one setting at a time, that τ is #along.depth along depth, #along.width along width and #along.rate along the rate.
       #if has("flatness-ceiling") [Between the gaps of two seeds of that grid, τ is #fact("flatness-ceiling").text.]
     ] else [We have not trained its control group at this scale.]
-    #if has("flatness-rows") {
-      let scores = fact("flatness-rows-outcomes").runs.map(run => [#run.accuracies.first() against #run.accuracies.last() (#run.name)])
-      [We trained some of the first paper's rows again at full size. Their test accuracies, against the printed ones, are #scores.join("; ").]
-    }
+    #if has("flatness-full") [
+      #let full = fact("flatness-full")
+      At the paper's own size, our #full.runs MLPs meet #full.met of #full.targets targets for agreement with its printed rows.
+    ]
   ]
 }
 
@@ -62,7 +62,7 @@
   notice[
     *This is a small-scale study.* It uses subsets of the papers' data and smaller networks.
     A verdict holds for these runs. It does not settle what happens at the papers' own size.
-    #if has("flatness-rows") [Only the runs of #see("flatness-rows") have that size.]
+    #if has("flatness-full") [The MLPs of #see("flatness-full-runs") do have that size.]
   ]
 }
 

@@ -10,7 +10,7 @@ import pytest
 import typst
 from scipy import stats
 
-from flatspeed import FlatspeedError
+from flatspeed import FlatspeedError, published
 from flatspeed.report.assemble import build, typeset
 from flatspeed.report.flatness import claims
 from flatspeed.report.flatness.evidence import our_runs, saved_runs
@@ -26,7 +26,9 @@ HOSTILE = ["=1+1", "a_b & c", "#x", "$y$", "_x", '#panic("run")', "@ref <label> 
 def made_up(specs, *, sign=1):
     "Runs whose gap rises (`sign` = 1) or falls with their slowness, and whose flatness is noise."
     rng = np.random.default_rng(0)
-    runs = pd.DataFrame([vars(spec) for spec in specs]).drop(columns=["model_options", "data_options"])
+    runs = pd.DataFrame([vars(spec) for spec in specs]).drop(
+        columns=["model_options", "data_options", "optimizer_options"]
+    )
     slowness = runs.groupby(["lr", "depth", "width"]).ngroup().rank(pct=True)
     noise = {name: rng.uniform(0.1, 0.9, len(runs)) for name in ("value_sensitivity", "loss_sensitivity", "sotl_e")}
     gap = 0.2 + sign * 0.1 * slowness + rng.normal(0, 0.004, len(runs))
@@ -72,11 +74,13 @@ def built(tmp_path_factory):
     save(results, "logit_averaging", runs)
     row = made_up([flatness.specs("full", "control")[0].replace(depth=2, width=8, lr=0.01)])
     save(results, "rows", row.assign(published_group="control", sotl=20.0))
-    rising = pd.DataFrame(
-        {"key": "rising", "epoch": [1, 2, 3], "train_loss": [2, 1, 3], "train_error": [0.6, 0.3, 0.9]}
-    )
-    results.save("rows", "row_mlp", {}, runs=row.assign(key="rising", published_group="mlp", width=16), epochs=rising)
-    pdf = build(results, "demo", folder / "out", MANUSCRIPT, chapters=["flatness"])
+    results.save("rows", "row_mlp", {}, runs=row.assign(key="mlp", published_group="mlp", width=16))
+    full = Results(folder / "full")
+    mlps = made_up(flatness.planned("full", "mlp")).drop(columns="test_accuracy")
+    mlps = mlps.merge(published("runs").query("group == 'mlp'")[[*flatness.GRID, "test_accuracy"]])
+    save(full, "mlp", mlps.assign(test_accuracy=mlps.test_accuracy + 0.005 + 0.002 * (mlps.seed > 0)))
+    save(full, "mlp_1000", made_up(flatness.specs("full", "mlp_1000")[:9], sign=-1))
+    pdf = build(results, "demo", folder / "out", MANUSCRIPT, chapters=["flatness"], full=full)
     return results, pdf, json.loads((folder / "out/sheet.json").read_text("utf-8"))
 
 
@@ -111,14 +115,17 @@ def test_what_went_wrong_or_was_not_run_is_counted(built):
     assert index["Table 4"]["ours"] == ["flatness-runs-control"] and "not run" in index["Table 5"]["note"]
 
 
-def test_a_full_size_row_stands_beside_the_printed_one(built):
-    table = pd.read_csv(built[1].parent / "tables/flatness-rows.csv").set_index("Source")
-    assert table.loc["Printed", "Accuracy"].tolist() == pytest.approx([0.7133, 0.5071])
-    outcomes = built[2]["facts"]["flatness-rows-outcomes"]
-    assert outcomes["missing"] == "ResNet" and {run["weights"] for run in outcomes["runs"]} == {"1,234"}
-    assert [run["best"] for run in outcomes["runs"]] == [None, {"epoch": 2, "error": "30.0%"}]
-    assert [run["accuracies"][1] for run in outcomes["runs"]] == ["71.3%", "50.7%"]
-    assert table["SOTL"].tolist()[:3] == pytest.approx([0.025, (20 / 50_000) ** 0.5, 20])
+def test_full_size_runs_stand_beside_the_printed_rows(built):
+    rows, targets, ladder = (
+        pd.read_csv(built[1].parent / f"tables/flatness-{name}.csv") for name in ("rows", "targets", "ladder")
+    )
+    assert rows["Group"].tolist() == ["Control", "MLP (c)"]
+    assert rows["Accuracy: Print"].tolist() == pytest.approx([0.7133, 0.5071])
+    assert targets.loc[0, ["Rows", "Here", "Outcome"]].tolist() == [42, pytest.approx(0.5), "met"]
+    assert targets.loc[1, "Outcome"] == "missed"
+    seeds = built[2]["facts"]["flatness-full-seeds"]
+    assert (seeds["runs"], seeds["seeds-accuracy"], seeds["print-accuracy"]) == (10, "0.2", "0.7")
+    assert ladder["Runs"].tolist() == [9, 45, 45] and np.sign(ladder["τ: speed, gap"]).tolist() == [-1, 1, 1]
 
 
 @pytest.mark.parametrize(("sign", "verdict"), [(1, "supported"), (-1, "contradicted"), (0, "undecided")])
@@ -131,11 +138,21 @@ def test_verdicts_follow_the_runs(sign, verdict, tmp_path):
     assert sign != 1 or found["explains"] == "contradicted"
 
 
-def test_a_missing_run_stops_the_build(tmp_path):
+def test_a_run_that_is_not_the_studys_stops_the_build(tmp_path):
     results = Results(tmp_path / "demo")
-    save(results, "sgld", made_up(flatness.specs("demo", "sgld"))[1:])
-    with pytest.raises(FlatspeedError, match="lack 1 of .* GROUP=sgld"):
+    save(results, "sgld", made_up(flatness.specs("demo", "sgld")).replace({"lr": {0.01: 0.02}}))
+    with pytest.raises(FlatspeedError, match="4 of the 12 saved runs .* GROUP=sgld"):
         build(results, "demo", tmp_path / "out", MANUSCRIPT, chapters=["flatness"])
+
+
+@pytest.mark.parametrize("done", [{"control": 1, "sgld": 3}, {"control": 9}])
+def test_groups_that_are_partly_done_are_reported_as_such(done, tmp_path):
+    results = Results(tmp_path / "full")
+    for group, count in done.items():
+        save(results, group, made_up(flatness.specs("full", group)[:count]))
+    build(results, "full", tmp_path / "out", MANUSCRIPT, chapters=["flatness"])
+    facts = json.loads((tmp_path / "out/sheet.json").read_text("utf-8"))["facts"]
+    assert f"Control ({done['control']} of 45 runs)" in facts["flatness-partial"]
 
 
 def test_the_whole_paper_builds_from_no_results_and_claims_nothing(tmp_path):

@@ -2,16 +2,20 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 import flatspeed as fs
 from flatspeed.runner import inputs
-from flatspeed.runner.building import check_fit, check_settings, make_model, make_optimizer, seen_by
+from flatspeed.runner.building import check_fit, check_settings, make_model, seen_by
+from flatspeed.runner.optimizers import make_optimizer
 from flatspeed.studies import flatness
+from flatspeed.studies.results import Results
 
 
 @pytest.mark.parametrize("scale", ["laptop", pytest.param("full", marks=pytest.mark.slow)])
@@ -33,7 +37,24 @@ def test_every_spec_builds_and_takes_a_step(scale, group, monkeypatch):
         data = examples.transformed(spec, "train", spec.views) if spec.augment else data
         history = fs.fit(model, data, make_optimizer(spec, net, data, None), epochs=1, device="cpu")
         assert history.status[0] != "diverged" and not torch.equal(head, before)
-        assert head.shape == (10, spec.width * (spec.width_unit or (8 if group == "mlp" else 25)))
+        assert head.shape == (10, spec.width * (spec.width_unit or 8))
+
+
+def test_two_stores_that_each_ran_out_of_time_add_up(tmp_path, monkeypatch):
+    base = flatness.SIZES["demo"].base
+    small = flatness.Scale(base, {"depth": (2, 3), "width": (8,), "lr": (0.01, 0.03)}, (2,) * 6, 0.01, budget=1024)
+    monkeypatch.setitem(flatness.SIZES, "demo", small)
+    results, sweep = Results(tmp_path / "results"), fs.sweep
+
+    def time_for_two(specs, **options):
+        return pd.concat([sweep(specs[:2], **options), pd.DataFrame({"status": ["unfinished"] * 2})])
+
+    monkeypatch.setattr(fs, "sweep", time_for_two)
+    for store, count in [("here", 2), ("there", 4)]:
+        with ThreadPoolExecutor(1) as executor:
+            flatness.run("demo", "mlp", store=tmp_path / store, results=results, executor=executor)
+        assert [results.read("flatness", name).key.nunique() for name in ("runs", "epochs", "noise")] == [count] * 3
+        assert results.provenance()["flatness"]["mlp"]["runs"] == count
 
 
 @pytest.mark.parametrize(

@@ -5,21 +5,27 @@ import contextlib
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 import papermill
+import torch
 
 from flatspeed.cli.sweeps import duration
-from flatspeed.core.errors import FlatspeedError, choose
+from flatspeed.core.devices import pick_device
+from flatspeed.core.errors import FlatspeedError, choose, real
 from flatspeed.report.assemble import build
 from flatspeed.runner.cluster import cores
 from flatspeed.studies import flatness, functions, optimizers
+from flatspeed.studies.replication import SCORES, beside_print
 from flatspeed.studies.results import SCALES, Results
 
 ROOT = Path(__file__).resolve().parent.parent
 STUDIES = {"flatness": flatness, "functions": functions, "optimizers": optimizers}
+STARTED = time.monotonic()
+RESERVE = 90  # Seconds of HOURS that are kept for starting a notebook, saving its results, and the PDF.
 
 
 def chosen_groups(scale: str, names: str) -> list[tuple[str, str]]:
@@ -31,11 +37,24 @@ def chosen_groups(scale: str, names: str) -> list[tuple[str, str]]:
 
 
 def announce(scale: str, groups: list[tuple[str, str]]) -> None:
-    plans = {group: STUDIES[study].plan(scale, group) for study, group in groups}
-    runs, seconds = (sum(column) for column in zip(*plans.values(), strict=True))
-    print(f"{scale}: {runs:,} runs, about {duration(seconds / cores())} on {cores()} cores, less whatever is cached.")
-    for group, (runs, seconds) in plans.items():
-        print(f"  {group:<16}{runs:>6,} runs   about {duration(seconds / cores())}", flush=True)
+    "Say what each group costs here. A GPU's workers share it, so they count as one."
+    gpus = torch.cuda.device_count() if pick_device().type == "cuda" else 0
+    device = f"{gpus} x {torch.cuda.get_device_name()}" if gpus else f"{cores()} cores"
+    print(f"Training times on {device}, without the measures, if nothing is cached and no run stops early:")
+    for study, group in groups:
+        runs, seconds = STUDIES[study].plan(scale, group)
+        print(f"  {group:<16}{runs:>6,} runs   about {duration(seconds / min(runs, gpus or cores()))}", flush=True)
+
+
+def show_rows(results: Results, group: str) -> None:
+    "Print the rows of the first paper that a group repeats, with ours beside them."
+    if group in results.groups(study := "flatness" if group == "rows" else "rows"):
+        for _, row in beside_print(results.read(study).query("group == @group")).iterrows():
+            chosen = ", a row on which the recipe was chosen" if row["calibration"] else ""
+            print(f"{row['group']}, depth {row['depth']}, width {row['width']}, rate {row['lr']}{chosen}")
+            print(f"  {'in the printed units':<22}{'ours':>8}{'print':>8}")
+            for score in SCORES:
+                print(f"  {score:<22}{row[score]:>8.3f}{row[f'{score}_printed']:>8.3f}")
 
 
 @contextlib.contextmanager
@@ -49,7 +68,7 @@ def kernel_log(path: Path) -> Iterator[TextIO]:
             os.dup2(terminal.fileno(), 2)
 
 
-def execute(study: str, output: Path, parameters: dict[str, str | None]) -> None:
+def execute(study: str, output: Path, parameters: dict[str, object]) -> None:
     "Run a study's notebook, and keep the executed copy."
     notebook = ROOT / "nbs" / "experiments" / f"{study}.ipynb"
     if unknown := set(parameters) - set(papermill.inspect_notebook(notebook)):  # papermill would only warn.
@@ -66,27 +85,44 @@ def execute(study: str, output: Path, parameters: dict[str, str | None]) -> None
         raise KeyboardInterrupt  # papermill swallows Ctrl-C.
 
 
+def train(asked: argparse.Namespace, out: Path, results: Results) -> None:
+    "Run the groups that were asked for, in order, until the time is up."
+    deadline = None if asked.hours is None else STARTED + 3600 * real("HOURS", asked.hours, above=0)
+    groups = chosen_groups(asked.scale, asked.group)
+    if not asked.scheduler:  # A cluster's devices are not known here.
+        announce(asked.scale, groups)
+    (out / "notebooks").mkdir(parents=True, exist_ok=True)
+    shared = {"scale": asked.scale, "store": str(Path(asked.store).resolve()), "results": str(results.folder)}
+    for number, (study, group) in enumerate(groups, 1):
+        hours = None if deadline is None else (deadline - time.monotonic() - RESERVE) / 3600
+        if hours is not None and hours <= 0:
+            print(f"No time is left for {', '.join(name for _, name in groups[number - 1 :])}. Run it again to go on.")
+            return
+        print(f"[{number}/{len(groups)}] {group}", flush=True)
+        parameters = shared | {"group": group, "scheduler": asked.scheduler or None, "hours": hours}
+        execute(study, out / "notebooks" / f"{group}.ipynb", parameters)
+        if group in flatness.ON_REQUEST:
+            show_rows(results, group)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["paper", "report", "publish"])
     for option, default in {"scale": "demo", "group": "", "store": "runs", "scheduler": ""}.items():
         parser.add_argument(f"--{option}", default=default)
+    parser.add_argument("--hours", type=float)
     asked = parser.parse_args()
     scale = choose("scale", asked.scale, SCALES)
     out, kept = ROOT / "paper" / "build" / scale, ROOT / "paper" / "results" / scale
-    results = Results(kept if asked.action == "report" else out / "results")
+    results, headline = (
+        Results(kept if asked.action == "report" else out / "results"),
+        (asked.action, scale) == ("report", "laptop"),
+    )
     if asked.action == "paper":
-        groups = chosen_groups(scale, asked.group)
-        announce(scale, groups)
-        (out / "notebooks").mkdir(parents=True, exist_ok=True)
-        shared = {"scale": scale, "store": str(Path(asked.store).resolve()), "results": str(results.folder)}
-        for number, (study, group) in enumerate(groups, 1):
-            print(f"[{number}/{len(groups)}] {group}", flush=True)
-            execute(
-                study,
-                out / "notebooks" / f"{group}.ipynb",
-                shared | {"group": group, "scheduler": asked.scheduler or None},
-            )
+        train(asked, out, results)
+        if asked.hours and not results.provenance():
+            print("No run was finished in the time. Run it again to go on from the last checkpoints.")
+            return
     if not results.provenance():
         raise FlatspeedError(
             f"{results.folder} holds no results. Run `make paper SCALE={scale}`, then `make publish SCALE={scale}`."
@@ -97,8 +133,9 @@ def main() -> None:
             Results(kept).pack(study, "epochs")
         print(f"Copied the results to {kept.relative_to(ROOT)}.")
     else:
-        print(f"Wrote {build(results, scale, out, ROOT / 'paper').relative_to(ROOT)}.")
-    if (asked.action, scale) == ("report", "laptop"):  # What the README shows and links to.
+        pdf = build(results, scale, out, ROOT / "paper", full=Results(kept.with_name("full")) if headline else None)
+        print(f"Wrote {pdf.relative_to(ROOT)}.")
+    if headline:  # What the README shows and links to.
         shutil.copy(out / "paper.pdf", ROOT / "paper" / "paper.pdf")
         shutil.copy(out / "figures" / "flatness-gap.svg", ROOT / "docs" / "measures-against-gap.svg")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHAPTERS', 'typeset', 'build']
 
-# %% ../../nbs/report/assemble.ipynb #ec244d22
+# %% ../../nbs/report/assemble.ipynb #0bf1df6b
 import importlib
 import os
 import shutil
@@ -14,10 +14,11 @@ from pathlib import Path
 
 from ..core.errors import FlatspeedError, choose, require
 from . import matter
+from .flatness import full_size
 from .sheet import Sheet
 from ..studies.results import Results
 
-# %% ../../nbs/report/assemble.ipynb #e688006f
+# %% ../../nbs/report/assemble.ipynb #8e69a6f2
 CHAPTERS = ("flatness", "functions", "optimizers")
 
 
@@ -39,8 +40,19 @@ def typeset(sheet: Sheet, manuscript: Path) -> Path:
     return pdf
 
 
-def build(results: Results, scale: str, out: Path, manuscript: Path, *, chapters: Sequence[str] | None = None) -> Path:
-    "Write the tables, the figures and the PDF to `out`, and return the PDF's path. `chapters` selects some of them."
+def build(
+    results: Results,
+    scale: str,
+    out: Path,
+    manuscript: Path,
+    *,
+    chapters: Sequence[str] | None = None,
+    full: Results | None = None,
+) -> Path:
+    """Write the tables, the figures and the PDF to `out`, and return the PDF's path.
+
+    `chapters` selects some of them. `full` holds results at full scale, for a paper of a smaller one to show too.
+    """
     names = [choose("chapter", name, CHAPTERS) for name in chapters or CHAPTERS]
     out, manuscript = Path(out), Path(manuscript)
     if not (manuscript / "main.typ").is_file():
@@ -54,5 +66,7 @@ def build(results: Results, scale: str, out: Path, manuscript: Path, *, chapters
     sheet.fact("chapters", names)
     for name in names:
         importlib.import_module(f"flatspeed.report.{name}").write(results, scale, sheet)
-    matter.write(results, sheet)
+    if "flatness" in names:
+        full_size.write(sheet, results, results if scale == "full" else full)
+    matter.write(results, sheet, full)
     return typeset(sheet, manuscript)

@@ -68,8 +68,8 @@ def provenance(results: Results) -> pd.DataFrame:
     alike = frame.groupby(["Study", "Commit", "Hardware", "Versions"], sort=False, as_index=False)
     return alike.agg({"Groups": ", ".join, "Hours": lambda hours: hours.sum(min_count=1)})[frame.columns]
 
-# %% ../../nbs/report/matter.ipynb #2252f60d
-def write(results: Results, sheet: Sheet) -> None:
+# %% ../../nbs/report/matter.ipynb #1677108b
+def write(results: Results, sheet: Sheet, full: Results | None = None) -> None:
     "Add the tables that sum up what the chapters wrote."
     if sheet.claims:
         sheet.table(
@@ -89,6 +89,8 @@ def write(results: Results, sheet: Sheet) -> None:
             source=other(f"our own choices, with the values that the code uses at {sheet.scale} scale"),
         )
     produced = provenance(results)
+    if full is not None and len(larger := provenance(full)):
+        produced = pd.concat([produced, larger.assign(Study=larger["Study"] + ", full scale")], ignore_index=True)
     if len(produced):
         caption = (
             "What produced our results. Hours are core-hours, without the measuring. A + marks local changes. "

@@ -66,6 +66,7 @@ As it depends on the order of the rows, we use the original definition everywher
 == What we trained
 
 #if fact("flatness-missing") != "" { not-run[#fact("flatness-missing")] }
+#if fact("flatness-partial") != "" { notice[*Partly run:* #fact("flatness-partial"). What is said of these groups holds for the runs that are done.] }
 
 #if ours [
   #let counts = fact("flatness-counts")
@@ -237,37 +238,33 @@ The printed rows of logit averaging call for care: they imply training errors of
 
 == The paper's own rows at full size
 
-#if has("flatness-rows") [
-  The most direct check of our reconstruction is to repeat some of the printed rows on all of CIFAR-10, at the paper's sizes (#see("flatness-rows")).
-  #let rows = fact("flatness-rows-outcomes")
-  #for run in rows.runs [
-    - *#run.name* (#run.weights weights): #run.ending. Its training error is #run.errors.first(), where the printed row implies #run.errors.last(), and its test accuracy differs from the printed one by #run.points points.#if run.best != none [ Its training loss was lowest at epoch #run.best.epoch, with an error of #run.best.error.]
-  ]
-
-  #for pair in fact("flatness-rows-orders") [
-    Our #pair.first and #pair.second stand in the printed order in #pair.alike of the table's #pair.columns scores, which are not independent.
-    #if pair.higher != "" [Here and in print, the #pair.second is higher in #pair.higher.]
-    #if pair.lower != "" [In both, the #pair.second is lower in #pair.lower.]
-    #if pair.unlike != "" [The order is reversed in #pair.unlike.]
-  ]
-  Each run has one seed, so we cannot say how much of a difference is chance.
-
-  #if rows.runs.any(run => not run.fitted) [
-    A run that fails to fit its data where the printed one did shows that our settings are not the paper's.
-    Its sharpness is undefined if its training error is above the threshold.
-  ]
-  #if rows.at("second batch") [The paper gives no batch size. Where a row has two runs, we tried the larger batch after seeing the first.]
-  #if rows.missing != "" [*The rows of #rows.missing have no finished run,* so nothing here shows how close those networks are to the paper's.]
-
-  The printed measures are not in the units of their equations, so we convert ours.
-  SOTL and SOTL-E become $sqrt(v slash "50,000")$ for a value $v$. So do the sharpness, with $v = 1 slash sigma$, and the sensitivity, with $v$ the loss under small noise.
-  TSE-EMA is multiplied by $1 - #setup.decay$.
-  We inferred these units from the sizes of the printed numbers. They are a guess. They change no ranking, except that the converted sensitivity starts from another quantity than the defined one.
+#if has("flatness-full") [
+  #let full = fact("flatness-full")
+  The most direct check is to repeat the printed rows on all of CIFAR-10. The paper gives no batch size, initialisation or scaling of the pixels.
+  For the MLP we chose these to fit #full.calibration printed rows (#see("assumptions")), and judge on the others.
+  We trained #full.runs of the group's #full.planned networks (#see("flatness-full-plot"), #see("flatness-full-runs")).
+  They meet #full.met of #full.targets targets for agreement with print (#see("flatness-targets")).
+  #if has("flatness-full-seeds") [
+    #let again = fact("flatness-full-seeds")
+    To see how much of a difference is chance, #again.runs more runs repeat some rows on other seeds.
+    On average they differ from our first seed by #again.seeds-accuracy points of accuracy and #again.seeds-speed% of TSE-EMA, and from print by #again.print-accuracy points and #again.print-speed%.
+  ] else [Each run has one seed, so we cannot say how much of a difference is chance.]
 ] else [
-  These results hold no repeat of a printed row on all of CIFAR-10 at the paper's sizes: that has not been run here.
-  Nothing in this chapter shows, therefore, how close our networks are to the paper's.
+  These results hold no run of the MLP's group at the paper's size.
+]
+#if has("flatness-ladder") [#see("flatness-ladder") asks the paper's three questions of the MLP's grid at each size of training set that we have run.]
+#if has("flatness-rows") [#see("flatness-rows") has the single rows that were asked for.]
+We have not identified the paper's convolutional networks, so ours may differ from them at any scale.
+
+#if has("flatness-full") or has("flatness-rows") [
+  The printed measures are not in the units of their equations, so we convert ours.
+  Sharpness becomes $sqrt(1 slash ("50,000" sigma))$, and TSE-EMA is multiplied by $1 - #setup.decay$.
+  We inferred these units from the sizes of the printed numbers. They change no ranking.
 ]
 
+#fig("flatness-full-plot")
+#tab("flatness-targets")
+#tab("flatness-ladder")
 #tab("flatness-rows")
 
 == Limits of this study

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write']
 
-# %% ../../../nbs/report/flatness/init.ipynb #fc11d8cd
+# %% ../../../nbs/report/flatness/init.ipynb #873bf057
 import pandas as pd
 
 from ...printed.catalogue import published
@@ -25,12 +25,12 @@ from .evidence import GRID, GROUPS, listed, our_runs, printed_rows, saved_runs
 from ..sheet import Sheet
 from ..sources import other
 from ..verdicts import MISSING, above, interval
-from ...stats.agreement import seed_agreement
 from ...stats.estimate import Estimate
+from ...stats.granulated import seed_agreement
 from ...studies import flatness as study
 from ...studies.results import Results
 
-# %% ../../../nbs/report/flatness/init.ipynb #2c312851
+# %% ../../../nbs/report/flatness/init.ipynb #19ced0c5
 def _errata(sheet: Sheet) -> None:
     errata = published("errata").query("study == 1")[["where", "erratum"]].rename(columns=str.capitalize)
     caption = "What cannot be right as the first paper prints it."
@@ -46,17 +46,6 @@ def _ceiling(sheet: Sheet, control: pd.DataFrame) -> Estimate:
     return ceiling
 
 
-def _full_size_runs(results: Results) -> pd.DataFrame:
-    "The paper's own rows, whether they were trained together or one by one, with the epoch of each one's lowest loss."
-    found = []
-    for name in ("flatness", "rows"):
-        if own := [group for group in results.groups(name) if group.startswith("row")]:
-            lowest = results.read(name, "epochs").sort_values("train_loss").drop_duplicates("key").set_index("key")
-            runs = results.read(name).join(lowest[["epoch", "train_error"]].add_prefix("best_"), on="key")
-            found.append(runs[runs["group"].isin(own)])
-    return pd.concat(found).drop_duplicates(["published_group", "batch_size"], keep="last") if found else pd.DataFrame()
-
-
 def write(results: Results, scale: str, sheet: Sheet) -> None:
     "Put study 1 on the sheet."
     saved, bodies = saved_runs(results, scale), [printed_rows()]
@@ -64,6 +53,9 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
         bodies.append(our_runs(saved, scale))
     done = [group for body in bodies[1:] for group, _ in body.groups()]
     sheet.fact("flatness-missing", listed(name for group, name in GROUPS.items() if group not in done))
+    sizes = {group: (len(runs), len(study.specs(scale, group))) for body in bodies[1:] for group, runs in body.groups()}
+    partly = (f"{GROUPS[group]} ({runs} of {size} runs)" for group, (runs, size) in sizes.items() if runs < size)
+    sheet.fact("flatness-partial", listed(partly))
     sheet.fact("flatness-control", "control" in done)
     ceiling = _ceiling(sheet, saved[saved["group"] == "control"]) if "control" in done else Estimate()
     choices.write(sheet, scale)
@@ -81,5 +73,3 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
         figures.noise(sheet, ours, results.read("flatness", "noise"), choices.THRESHOLD)
         early.write(sheet, ours, history)
         listings.run_tables(sheet, ours)
-    if len(rows := _full_size_runs(results)):
-        listings.full_size(sheet, rows, choices.DECAY)

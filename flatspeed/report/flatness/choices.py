@@ -28,7 +28,7 @@ def values(specs: Iterable[Spec], field: str) -> str:
     distinct = sorted({getattr(spec, field) for spec in specs} - {None})
     return listed(each if isinstance(each, str) else f"{each:,g}" for each in distinct)
 
-# %% ../../../nbs/report/flatness/choices.ipynb #950898bb
+# %% ../../../nbs/report/flatness/choices.ipynb #e26e8d0c
 def _networks(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
     unit = {group: own[0].width_unit or WIDTH_UNITS[own[0].model] for group, own in specs.items()}
     return [
@@ -45,6 +45,12 @@ def _networks(specs: dict[str, list[Spec]]) -> list[tuple[str, str, str]]:
             "The text once calls the control an MLP, but its table of runs says SkipInit.",
         ),
         ("MLP", f"Depth counts hidden layers, each of {unit['mlp']} × width units.", "No size is given."),
+        (
+            "MLP at full scale",
+            f"Batches of {study.RECIPE['batch_size']}, PyTorch's default initialisation, and pixels in "
+            f"{study.RECIPE['data_options']['pixel_range']}.",
+            f"Chosen to fit {len(study.CALIBRATION)} printed rows, which are marked as calibration.",
+        ),
     ]
 
 

@@ -24,7 +24,7 @@ from ...stats.kendall import kendall
 from ...studies import flatness as study
 from ...studies.results import Results
 
-# %% ../../../nbs/report/flatness/evidence.ipynb #ad3b6b42
+# %% ../../../nbs/report/flatness/evidence.ipynb #0abf6e2e
 GROUPS = {
     "control": "Control",
     "augmentation": "Augmentation",
@@ -35,7 +35,7 @@ GROUPS = {
 }
 SPEED, SHARPNESS = "tse_ema", "pac_bayes_sharpness"
 MEASURES = {name: LABELS[name] for name in ("sotl", "sotl_e", SPEED, SHARPNESS, "value_sensitivity")}
-GRID = ["depth", "width", "lr"]
+GRID = study.GRID
 ENDINGS = {"converged": "converged", "budget": "cut off", "diverged": "diverged"}
 UNFINISHED = 0.01  # A run with more training error than this has not fitted its data.
 MOST_UNFINISHED = 0.75  # The claims are about fitted networks. A group with more unfinished runs decides none.
@@ -82,21 +82,19 @@ def printed_rows() -> Evidence:
     source = Source(f"{RECOMPUTED.text} (CIFAR-10, full size)")
     return Evidence("Recomputed", "Printed rows, CIFAR-10", source, runs)
 
-# %% ../../../nbs/report/flatness/evidence.ipynb #9bcfe251
+# %% ../../../nbs/report/flatness/evidence.ipynb #b39b9cbb
 def _settings(table: pd.DataFrame, fields: list[str]) -> list[tuple[Any, ...]]:
     values = table[fields].astype(object)
     return list(values.where(values.notna(), None).itertuples(index=False, name=None))
 
 
 def require_runs(saved: pd.DataFrame, specs: list[Spec], remedy: str) -> None:
-    "Refuse `saved` unless it has one run for each of `specs`, and no other."
+    "Refuse `saved` unless each of its runs is another of `specs`."
     wanted = pd.DataFrame([vars(spec) for spec in specs])
     fields = [name for name in wanted if name in saved and not name.endswith("_options")]
     found, expected = _settings(saved, fields), _settings(wanted, fields)
-    if missing := [spec for spec, setting in zip(specs, expected, strict=True) if setting not in found]:
-        raise FlatspeedError(f"The results lack {len(missing)} of {len(specs)} runs, such as {missing[0]}. {remedy}")
-    if len(found) > len(expected):
-        raise FlatspeedError(f"The results hold {len(found)} runs where the study has {len(expected)}. {remedy}")
+    if foreign := len(found) - len(set(found) & set(expected)):
+        raise FlatspeedError(f"{foreign} of the {len(found)} saved runs are repeats, or not the study's. {remedy}")
 
 
 def saved_runs(results: Results, scale: str) -> pd.DataFrame:
@@ -106,10 +104,8 @@ def saved_runs(results: Results, scale: str) -> pd.DataFrame:
         return pd.DataFrame()
     runs = results.read("flatness").loc[lambda frame: frame["group"].isin(groups)].copy()
     for group in groups:
-        own, specs = runs[runs["group"] == group], study.specs(scale, group)
-        if group == "control" and own["seed"].any():  # Its further seeds are saved with it, once they have been run.
-            specs += study.specs(scale, "seeds")
-        require_runs(own, specs, f"Run `make paper SCALE={scale} GROUP={group}`.")
+        remedy = f"Delete {results.folder}, and run `make paper SCALE={scale} GROUP={group}`."
+        require_runs(runs[runs["group"] == group], study.planned(scale, group), remedy)
     scores = [*MEASURES, "relative_sharpness", "loss_sensitivity", "gen_gap", "gen_gap_single_view"]
     scores += ["train_accuracy", "test_accuracy", "test_error"]
     runs[scores] = runs.reindex(columns=scores).mask(runs["status"] == "diverged", axis=0)
