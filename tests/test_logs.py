@@ -13,6 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from test_tables import damaged
 
 import flatspeed as fs
+from flatspeed.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("error::flatspeed.FlatspeedWarning")
 
@@ -102,8 +103,13 @@ def bare_numbers(folder):
     return write(folder / "losses.csv", "\n".join(map(str, LOSSES)))
 
 
+def printed(folder):
+    lines = [f"12:00:0{s} INFO step {s}: loss {x}, lr 1e-3\nTest set: Average loss: 9\n" for s, x in enumerate(LOSSES)]
+    return write(folder / "train.log", "loss_weight: 1\n" + "".join(lines))
+
+
 LOGGERS = [keras, lightning, lightning_events, hugging_face, wandb_chart, tensorboard_csv, tensorboard_json]
-LOGGERS += [json_lines, phases, tagged, tensors, bare_numbers]
+LOGGERS += [json_lines, phases, tagged, tensors, bare_numbers, printed]
 
 
 @pytest.mark.parametrize("logger", LOGGERS)
@@ -180,7 +186,21 @@ def test_a_logged_nan_is_divergence_and_a_blank_is_not(tmp_path, bad):
     assert ranking.sotl[0] == 5 and np.isnan(ranking.sotl[1])
 
 
-def test_a_nan_gradient_norm_is_divergence_whatever_the_loss(tmp_path):
+@pytest.mark.parametrize("at", range(4))
+def test_one_nan_gradient_norm_beside_a_falling_loss_is_healthy(tmp_path, at):
+    history = [{"step": step, "loss": 4 - step, "grad_norm": NAN if step == at else 1.0} for step in range(4)]
+    events = write_events(tmp_path / "events", [(row["step"], tag, row[tag]) for row in history for tag in row])
+    for source in (write_state(tmp_path, history), events, pd.DataFrame(history)):
+        assert fs.rank(source)[["sotl", "note"]].values.tolist() == [[10, ""]]
+
+
+def test_a_gradient_norm_that_stays_nan_is_divergence():
+    with pytest.warns(fs.FlatspeedWarning, match="gradient norm is NaN at step 2"):
+        ranking = fs.rank(pd.DataFrame({"loss": [3, 2, 1, 1, 1, 1], "grad_norm": [1, 1, *[NAN] * 4]}))
+    assert ranking.note[0] == "diverged at step 2"
+
+
+def test_a_nan_gradient_norm_beside_a_loss_of_zero_is_divergence(tmp_path):
     for run, norm, loss in [("zeroed", NAN, 0.0), ("overflow", float("inf"), 0.5)]:
         write_state(
             tmp_path / run, [{"step": 1, "loss": 1, "grad_norm": 2}, {"step": 2, "loss": loss, "grad_norm": norm}]
@@ -231,9 +251,30 @@ def test_ties_share_a_rank_and_the_earliest_divergence_is_last():
     assert fs.rank({"only": [NAN]}, budget=0.5).note.tolist() == ["diverged at step 0"]
 
 
-def test_a_run_that_crashed_at_once_is_named_for_shrinking_the_range():
-    with pytest.warns(fs.FlatspeedWarning, match="'crashed' ends at step 1"):
-        fs.rank({"crashed": [2, 2], "a": [1] * 100, "b": [1] * 100})
+@pytest.mark.parametrize(("length", "others"), [(1, [100]), (2, [100, 100]), (99, [100, 100]), (20, [100, 130, 170])])
+def test_an_aborted_run_is_flagged_and_shortens_no_other(length, others):
+    healthy = {f"run {number}": [2 + number] * points for number, points in enumerate(others)}
+    with pytest.warns(fs.FlatspeedWarning, match=f"'aborted' ends at step {length - 1}"):
+        ranking = fs.rank({"aborted": [1] * length} | healthy)
+    pd.testing.assert_frame_equal(ranking[:-1], fs.rank(healthy), check_dtype=False)
+    assert ranking.iloc[-1][["run", "note"]].tolist() == ["aborted", f"stops early, at step {length - 1}"]
+
+
+def test_a_budget_takes_in_the_runs_that_reach_it():
+    curves = {"aborted": [1] * 30, "a": [2] * 101, "b": [3] * 101}
+    for budget in (0.2, 20):
+        assert fs.rank(curves, budget=budget)[["run", "sotl"]].values.tolist() == [
+            ["aborted", 21],
+            ["a", 42],
+            ["b", 63],
+        ]
+    with pytest.warns(fs.FlatspeedWarning, match="stop early"):
+        assert fs.rank(curves, budget=0.5).points.tolist() == [51, 51, 0]
+
+
+def test_counting_steps_from_0_is_not_stopping_early():
+    curves = pd.concat([curve("a", range(30), 1.0), curve("b", range(1, 31), 2.0), curve("c", range(1, 31), 3.0)])
+    assert fs.rank(curves).note.tolist() == [""] * 3
 
 
 def test_a_folder_holds_more_than_logs(tmp_path):
@@ -262,7 +303,7 @@ def test_epochs_against_steps_and_two_logs_of_one_name(tmp_path):
         ("step,loss\n0,1\n1,oops\n", {}, "'oops' in data row 2 is not a number"),
         ("step,loss\n0,\n1,\n", {}, "holds no value of 'loss'"),
         ('"Name","bn","_step","loss"\n"a","true","50","0.1"\n"b","false","70","0.2"\n', {}, "holds no curves"),
-        ("run,step,loss\na,1,1\na,2,1\nb,100,1\nb,200,1\n", {}, "share no steps"),
+        ("step,a_loss,b_loss\n0,1,2\n1,1,2\n", {"metric": ["a_loss", "c_loss"]}, "Unknown column 'c_loss'"),
         ("step,loss\n0,1\n", {"budget": 0}, "budget must be above 0"),
         ("step,loss\n0,1\n", {"metric": 3}, "name of a column"),
     ],
@@ -305,3 +346,147 @@ def test_damage_gives_a_ranking_or_one_line(tmp_path, logger):
             assert "\n" not in str(error)
         else:
             assert ranking["rank"][0] == 1 and (ranking.sotl.notna() | (ranking.note != "")).all()
+
+
+def sums(source, **options):
+    return dict(fs.rank(source, **options)[["run", "sotl"]].values)
+
+
+PARTS = "epoch,train/box_loss,train/cls_loss,val/box_loss\n1,2,3,9\n2,1,2,9\n3,0.5,1.5,9\n"
+
+
+def test_terms_are_added_and_a_total_beats_them(tmp_path):
+    assert sums(write(tmp_path / "parts.csv", PARTS)) == {"parts": 10}
+    total = write(tmp_path / "total.csv", "step,stats/total_loss,stats/policy_loss\n1,3,1\n2,2,1\n3,1,1\n")
+    assert sums(total) == {"total": 6}
+
+
+def test_several_metrics_are_added_in_every_shape(tmp_path):
+    wide = pd.DataFrame({"step": [1, 2, 3], "mse": [3, 2, 1], "kl": [30, 20, 10], "loss": 99})
+    tagged = wide.melt("step", var_name="tag")
+    sources = [wide, tagged, wide.set_index("step").add_prefix("a - "), write_events(tmp_path, tagged.values.tolist())]
+    sources += [write(tmp_path / "a.log", "step 1 mse=3 kl=30\nstep 2 mse=2 kl=20\nstep 3 mse=1 kl=10\n")]
+    for source in sources:
+        assert fs.read_curves(source, metric=["mse", "KL"]).loss.tolist() == [33, 22, 11]
+    with pytest.warns(fs.FlatspeedWarning, match="1 row.s. have only some of mse, kl"):
+        assert fs.read_curves(tagged.drop(4), metric=("mse", "kl")).loss.tolist() == [33, 11]
+
+
+@pytest.mark.parametrize(
+    ("options", "total"),
+    [(["a,b"], 33), (["a", "--metric", "b"], 33), (["a, c"], 300), (["a, c", "--metric", "b"], 330)],
+)
+def test_several_metrics_on_the_command_line(tmp_path, capsys, options, total):
+    path = write(tmp_path / "log.csv", 'step,a,b,"a, c"\n1,2,20,200\n2,1,10,100\n')
+    with pytest.raises(SystemExit):
+        main(["rank", str(path), "--format", "json", "--metric", *options])
+    assert json.loads(capsys.readouterr().out)[0]["sotl"] == total
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "step {n}: loss {x}",
+        "step:{n}/3 train_loss:{x} time:5ms\nstep:{n}/3 val_loss:9.0",
+        '[2020-01-01 00:00:00,000][train_inner][INFO] - {{"epoch": 1, "loss": "{x}", "num_updates": "{n}"}}',
+        "Epoch [{n}/3], Loss: {x}, Val Loss: 9",
+        "Epoch {n}/3\n\x1b[1m50/50\x1b[0m - 1s 2ms/step - loss: {x} - val_loss: 9",
+        "epoch {n} | train: loss {x} acc 91% | val: loss 9 acc 80% | best loss 0.1",
+        "iter {n}: loss=tensor({x}, grad_fn=<NllLossBackward0>)",
+        "{{'loss': '{x}', 'grad_norm': '1.5', 'epoch': '{n}'}}\n{{'eval_loss': '9', 'epoch': '{n}'}}",
+        "At global step {n}, the loss is {x}.",
+        "step {n}\tloss:\t{x}e+00",
+    ],
+)
+def test_printed_logs(tmp_path, line):
+    text = "starting, please wait\n" + "".join(line.format(n=n, x=4.0 - n) + "\n" for n in (1, 2, 3))
+    for source in (write(tmp_path / "a.txt", text), tmp_path):
+        assert fs.read_curves(source).values.tolist() == [["a", 1, 3], ["a", 2, 2], ["a", 3, 1]]
+
+
+def test_a_row_without_a_run_is_flagged(tmp_path):
+    rows = [{"run": run, "step": step, "loss": top - step} for run, top in (("a", 4), ("b", 5)) for step in (1, 2, 3)]
+    for step in (0, 2, 99):
+        path = write(tmp_path / "log.jsonl", "\n".join(map(json.dumps, [*rows, {"step": step, "loss": 0.1}])))
+        with pytest.warns(fs.FlatspeedWarning) as caught:
+            ranking = fs.rank(path)
+        assert "1 row(s) name no run" in str(caught[0].message)
+        assert ranking.sotl[:2].tolist() == [6, 9] and ranking.run[2] == "log" and ranking.note[2]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+@pytest.mark.parametrize("index", [None, "epoch"])
+def test_a_nan_that_pandas_saved_as_a_blank(tmp_path, suffix, index):
+    for run, losses in {"bad": [2.9, 2.4, NAN, NAN, NAN], "a": [3, 3, 3, 3, 3]}.items():
+        table = pd.DataFrame({"loss": losses, "val_loss": losses, "lr": 0.1}).rename_axis(index).reset_index()
+        getattr(table, f"to_{suffix}")(tmp_path / f"{run}.{suffix}")
+    with pytest.warns(fs.FlatspeedWarning, match="blank from step 2 on"):
+        ranking = fs.rank(tmp_path)
+    assert ranking[["run", "points", "note"]].values.tolist() == [["a", 5, ""], ["bad", 0, "diverged at step 2"]]
+
+
+def test_a_loss_that_is_logged_rarely_may_end_in_blanks(tmp_path):
+    rows = "".join(f"{step},0.1,{'' if step % 5 else 1}\n" for step in range(14))
+    assert sums(write(tmp_path / "a.csv", "step,lr,loss\n" + rows)) == {"a": 3}
+
+
+def test_epochs_from_0_and_from_1(tmp_path):
+    write(tmp_path / "higher.csv", "epoch,loss\n0,8.5\n1,4.5\n2,2.5\n")
+    write(tmp_path / "lower.csv", "epoch,loss\n1,8\n2,4\n3,2\n")
+    with pytest.warns(fs.FlatspeedWarning, match="'higher' counts epochs from 0 and 'lower' from 1"):
+        assert sums(tmp_path) == {"lower": 14, "higher": 15.5}
+        assert sums({"higher": [8.5, 4.5, 2.5], "lower": tmp_path / "lower.csv"}) == {"lower": 14, "higher": 15.5}
+
+
+def test_different_losses_get_a_warning(tmp_path):
+    for run, name in {"a": "train_loss", "b": "Loss/train", "c": "kl_loss"}.items():
+        write(tmp_path / f"{run}.csv", f"step,{name}\n1,2\n2,1\n")
+    assert len(fs.rank(tmp_path / "[ab].csv")) == 2
+    with pytest.warns(fs.FlatspeedWarning, match="may not log the same loss.*'kl_loss'"):
+        fs.rank(tmp_path)
+
+
+@pytest.mark.parametrize("labels", [("train", "val"), ("Train set", "Test set"), ("fit", "validation")])
+@pytest.mark.parametrize("metric", [None, "loss"])
+def test_a_split_column_gives_the_training_rows(labels, metric):
+    table = pd.DataFrame({"step": [1, 1, 2, 2], "split": labels * 2, "loss": [4, 1, 2, 1], "f1": [None, 0.5] * 2})
+    for shape in (table, table.melt(["step", "split"], var_name="metric").dropna()):
+        assert sums(shape, metric=metric) == {"run": 6}
+        assert sums(shape, metric="f1") == {"run": 1}
+
+
+def test_wandb_steps_count_calls_and_names_may_repeat(tmp_path):
+    rows = "".join(f"{step},{9 - step},{'' if step % 2 else 9 - step / 2}\n" for step in range(7))
+    with pytest.warns(fs.FlatspeedWarning, match="'a' has a loss every 1 of W&B's steps, and 'b' every 2"):
+        fs.rank(write(tmp_path / "rates.csv", "Step,a - loss,b - loss\n" + rows))
+    assert len(fs.rank(write(tmp_path / "own.csv", "trainer/global_step,a - loss,b - loss\n" + rows))) == 2
+    twins = write(tmp_path / "twins.csv", "Step" + ",a - loss,a - loss__MIN" * 2 + "\n0,2,0,4,0\n1,1,0,3,0\n")
+    assert sums(twins) == sums(pd.read_csv(twins)) == {"a": 3, "a (2)": 7}
+
+
+def test_by_epoch_is_the_mean_of_each(tmp_path):
+    table = pd.DataFrame({"epoch": [0, 0, 1, 1], "step": [0, 1, 2, 3], "loss": [4, 2, 2, 1]})
+    batches = table.assign(step=[0, 1, 0, 1])
+    for each in (table, batches, batches.rename(columns={"step": "batch"})):
+        assert fs.read_curves(each, step="epoch").values.tolist() == [["run", 0, 3], ["run", 1, 1.5]]
+    with pytest.warns(fs.FlatspeedWarning, match="several rows, so their mean"):
+        assert fs.read_curves(table.drop(columns="step")).loss.tolist() == [3, 1.5]
+    redone = pd.concat([table.assign(loss=[4, 2, 9, NAN]), table[2:]])
+    with pytest.warns(fs.FlatspeedWarning, match="restart|repeated"):
+        assert fs.read_curves(redone, step="epoch").loss.tolist() == [3, 1.5]
+
+
+def test_a_run_aborted_before_its_counter_starts_again():
+    whole = pd.DataFrame({"epoch": np.repeat([0, 1, 2], 3), "step": [100, 200, 300] * 3, "loss": 1})
+    with pytest.warns(fs.FlatspeedWarning, match="'aborted' ends"):
+        assert fs.rank({"a": whole, "b": whole, "aborted": whole[:2]}).points.tolist() == [9, 9, 0]
+
+
+def test_an_empty_run_and_mixed_percentages_get_a_warning(tmp_path):
+    for empty in ([], np.array([]), pd.DataFrame({"loss": []})):
+        with pytest.warns(fs.FlatspeedWarning, match="Skipped 'a'"):
+            assert sums({"a": empty, "b": [2, 1]}) == {"b": 3}
+    with pytest.warns(fs.FlatspeedWarning, match="Skipped the run 'a'"):
+        assert sums(write(tmp_path / "chart.csv", "Step,a - loss,b - loss\n0,,2\n1,,1\n")) == {"b": 3}
+    with pytest.warns(fs.FlatspeedWarning, match="'error' mixes numbers with and without %"):
+        fs.rank(write(tmp_path / "log.csv", "step,error\n1,91%\n2,91\n"), metric="error")

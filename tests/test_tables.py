@@ -105,6 +105,12 @@ def test_any_way_of_saving_gives_the_clean_table(read, name):
     pd.testing.assert_frame_equal(read(SAVED[name], name), RUNS)
 
 
+@pytest.mark.parametrize("name", ["plain.csv", "decimal-commas.csv", "empty-rows.csv", "spaces.csv"])
+def test_a_long_table_reads_as_a_short_one(read, name):
+    header, body = SAVED[name].lstrip().split("\n", 1)
+    pd.testing.assert_frame_equal(read(f"{header}\n{body * 500}"), pd.concat([RUNS] * 500, ignore_index=True))
+
+
 def test_note_rows_and_totals_are_skipped_and_counted(read):
     sheet = f"{HEADER},\n,First try,,,,\n" + BODY.replace("\n", ",x\n") + ",End,,,,\nTotal,13500,,,,\n"
     with pytest.warns(FlatspeedWarning, match="Skipped 3 row.*'First try'"):

@@ -49,14 +49,17 @@ def _draw(curves: "pd.DataFrame", ranking: "pd.DataFrame", ax: "Axes") -> None:
         ax.axvspan(ranking["first_step"].iloc[0], ranking["last_step"].iloc[0], color="0.93", zorder=0)
         ax.set_title("Runs are ranked over the shaded steps", fontsize="medium")
 
-# %% ../../nbs/cli/ranking.ipynb #0375598d
+# %% ../../nbs/cli/ranking.ipynb #b7cf1d26
 def rank(
     paths: Annotated[list[str] | None, typer.Argument(help="Log files, folders or globs.")] = None,
     store: Annotated[Path | None, typer.Option(help="Instead of logs: the store of a flatspeed sweep.")] = None,
     budget: Annotated[
         str | None, typer.Option(metavar="SHARE|STEP", help="Use only the first part: 0.25 or 25%, or up to a step.")
     ] = None,
-    metric: Annotated[str | None, typer.Option(help="The column or tag to sum. By default the training loss.")] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(help="The column or tag to sum, or several to add. By default the training loss."),
+    ] = None,
     step: Annotated[str | None, typer.Option(help="The column that counts time, such as epoch.")] = None,
     run: Annotated[list[str] | None, typer.Option(help="The columns that tell runs apart within one file.")] = None,
     format: FormatOption = Format.table,
@@ -64,12 +67,14 @@ def rank(
 ) -> None:
     """Rank runs by the sum of their training losses, fastest first.
 
-    It reads the logs of TensorBoard, Weights & Biases, Lightning, Keras and Hugging Face, JSON lines, and any table
-    with a loss column. A run that diverged or starts late is flagged and comes last.
+    It reads what Lightning, Hugging Face, Keras, TensorBoard, Weights & Biases, MLflow and other frameworks leave
+    behind, printed logs, and any table with a loss column. A run that stops early, starts late or diverged is flagged
+    and comes last.
 
     \b
     Example:
       flatspeed rank lightning_logs/ --budget 25% --plot curves.png
+      flatspeed rank logs/ --metric recon_loss,kl_loss
     """
     share = _budget(budget)
     if paths and store:

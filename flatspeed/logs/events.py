@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['checksums', 'read_events']
 
-# %% ../../nbs/logs/events.ipynb #33afaba4
+# %% ../../nbs/logs/events.ipynb #b4709a10
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..core.errors import FlatspeedError, require, warn
 from ..tables.files import check_size, naming
+from ..tables.numerals import Cells
 
-# %% ../../nbs/logs/events.ipynb #899cfb18
+# %% ../../nbs/logs/events.ipynb #96ca7db3
+@cache
 def _crc_table() -> NDArray[np.uint32]:
     table = np.arange(256, dtype=np.uint32)
     for _ in range(8):
@@ -42,25 +45,26 @@ def _intact(chunks: Sequence[bytes]) -> bool:
     blocks = (np.frombuffer(b"".join(group), np.uint8).reshape(-1, length) for length, group in by_length.items())
     return all((checksums(block[:, :-4]) == block[:, -4:].copy().view("<u4")[:, 0]).all() for block in blocks)
 
-# %% ../../nbs/logs/events.ipynb #6448d654
+# %% ../../nbs/logs/events.ipynb #31c2135f
 _LARGEST_SCALARS = 2**16
 _LARGEST_CHECKED = 2**11
 _DAMAGED = "It is damaged, or not a TensorBoard event file. Copy it again."
+
+
+@lru_cache(maxsize=2**12)
+def _length(header: bytes) -> int:
+    if not _intact([header]):
+        raise FlatspeedError(_DAMAGED)
+    return int(struct.unpack("<QI", header)[0]) + 4
 
 
 def _records(path: Path) -> list[bytes]:
     "The small records of a file, each followed by its checksum."
     size, position, kept = path.stat().st_size, 0, 0
     records: list[bytes] = []
-    lengths: dict[bytes, int] = {}
     with path.open("rb") as file:
         while len(header := file.read(12)) == 12:
-            if header not in lengths:
-                if not _intact([header]):
-                    raise FlatspeedError(_DAMAGED)
-                lengths[header] = struct.unpack("<QI", header)[0] + 4
-            length = lengths[header]
-            if position + 12 + length > size:
+            if position + 12 + (length := _length(header)) > size:
                 break
             position += 12 + length
             if length > _LARGEST_SCALARS:
@@ -74,31 +78,34 @@ def _records(path: Path) -> list[bytes]:
         raise FlatspeedError(_DAMAGED)
     return records
 
-# %% ../../nbs/logs/events.ipynb #ff5eaefe
+# %% ../../nbs/logs/events.ipynb #50929cc2
 _TENSOR_TYPES = {1: "<f", 2: "<d"}
 
 
-def _scalars(path: Path) -> Iterator[tuple[int, str, float]]:
+def _add_scalars(rows: list[tuple[int, str, float]], path: Path, prefix: str) -> None:
     parse = require("tensorboard.compat.proto.event_pb2", extra="tensorboard").Event.FromString
     undecodable = require("google.protobuf.message", extra="tensorboard").DecodeError
     try:
         for record in _records(path):
             event = parse(record[:-4])
+            if event.HasField("session_log") and event.session_log.status == event.session_log.START:
+                rows[:] = [row for row in rows if row[0] < event.step]
             for value in event.summary.value:
                 if value.HasField("simple_value"):
-                    yield event.step, value.tag, value.simple_value
+                    rows.append((event.step, prefix + value.tag, value.simple_value))
                 elif (tensor := value.tensor).dtype in _TENSOR_TYPES and not tensor.tensor_shape.dim:
                     numbers = [*tensor.float_val, *tensor.double_val]
                     numbers += struct.unpack(_TENSOR_TYPES[tensor.dtype], tensor.tensor_content) if not numbers else ()
-                    yield event.step, value.tag, numbers[0]
+                    rows.append((event.step, prefix + value.tag, numbers[0]))
     except (undecodable, struct.error):
         raise FlatspeedError(_DAMAGED) from None
 
 
-def read_events(paths: Sequence[Path]) -> pd.DataFrame:
+def read_events(paths: Sequence[Path]) -> Cells:
     "A row for each scalar in one run's event files: step, tag, value."
     rows: list[tuple[int, str, float]] = []
+    top = min((path.parent for path in paths), key=lambda folder: len(folder.parts))
     for path in paths:
-        with naming(path):
-            rows += _scalars(path)
-    return pd.DataFrame(rows, columns=["step", "tag", "value"])
+        with naming(path.name):
+            _add_scalars(rows, path, "" if path.parent == top else f"{path.parent.name}/")
+    return {name: pa.array([row[at] for row in rows]) for at, name in enumerate(["step", "tag", "value"])}

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['find_column', 'check_spelling', 'cells_of', 'why_unread', 'numeric']
 
-# %% ../../nbs/tables/columns.ipynb #fcb96395
+# %% ../../nbs/tables/columns.ipynb #5a3ba60e
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import pandas as pd
 import pyarrow as pa
@@ -16,21 +16,21 @@ import pyarrow.compute as pc
 
 from ..core.errors import FlatspeedError, choose, warn
 from .formats import one_line
-from .numerals import AMBIGUOUS, NULL, Column, count, standardise, to_floats
+from .numerals import AMBIGUOUS, NULL, Column, standardise, to_floats
 
-# %% ../../nbs/tables/columns.ipynb #35b55554
+# %% ../../nbs/tables/columns.ipynb #7d65fcf6
 def _folded(name: object) -> str:
     return re.sub(r"[\s_\-]+", "", unicodedata.normalize("NFKC", str(name)).casefold())
 
 
-def find_column(frame: pd.DataFrame, name: str) -> str:
-    "The name that `frame` has for the column `name`."
-    if isinstance(name, str) and name in frame.columns:
+def find_column(frame: pd.DataFrame | Collection[str], name: str) -> str:
+    "The name that `frame`, or a list of names, has for the column `name`."
+    if isinstance(name, str) and name in frame:
         return name
-    found: list[str] = [column for column in frame.columns if _folded(column) == _folded(name)]
+    found: list[str] = [column for column in frame if _folded(column) == _folded(name)]
     if len(found) > 1:
         raise FlatspeedError(f"Column {name!r} could be {' or '.join(map(repr, found))}. Give the exact name.")
-    return found[0] if found else choose("column", name, [one_line(str(column))[:100] for column in frame.columns])
+    return found[0] if found else choose("column", name, [one_line(str(column))[:100] for column in frame])
 
 # %% ../../nbs/tables/columns.ipynb #5649c623
 def check_spelling(labels: Iterable[object], source: object) -> None:
@@ -44,7 +44,7 @@ def check_spelling(labels: Iterable[object], source: object) -> None:
             )
             return
 
-# %% ../../nbs/tables/columns.ipynb #1243493f
+# %% ../../nbs/tables/columns.ipynb #ca9af126
 def cells_of(values: pd.Series) -> Column:
     "A column of any type as text, null where it is blank."
     text = pa.array(values.astype("string[pyarrow]"))
@@ -71,8 +71,7 @@ def numeric(frame: pd.DataFrame, name: str) -> pd.Series:
     values = frame[name]
     if values.dtype.kind in "biuf" or pd.api.types.infer_dtype(values) == "boolean":
         return pd.Series(values.to_numpy(dtype=float, na_value=float("nan")), index=frame.index, name=name)
-    column = standardise({name: cells_of(values)})[name]
-    floats, unread = to_floats(column)
-    if count(unread):
+    floats, unread = to_floats(column := standardise({name: cells_of(values)})[name])
+    if unread.true_count:
         raise FlatspeedError(f"Column {name!r}: {why_unread(column, unread)}")
     return pd.Series(floats.to_numpy(zero_copy_only=False), index=frame.index, name=name, copy=True)

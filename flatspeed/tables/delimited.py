@@ -43,36 +43,35 @@ def _rows(text: str, delimiter: str, *, strict: bool = True) -> Iterator[tuple[i
             "characters. Correct that line."
         ) from None
 
-# %% ../../nbs/tables/delimited.ipynb #2334e4b1
+# %% ../../nbs/tables/delimited.ipynb #a8daa096
 def _agreement(sample: str, delimiter: str) -> float:
     "The share of rows that `delimiter` makes as wide as a possible header."
     try:
         rows = [row for _, row in itertools.islice(_rows(sample, delimiter, strict=False), HEAD)]
     except FlatspeedError:
         return 0
-    headers = {len(row) for row in rows if len(row) > 1 and not all(looks_numeric(cell.strip()) for cell in row)}
-    widths = Counter(map(len, rows))
-    return max((widths[width] / len(rows) for width in headers), default=0)
+    for width, count in Counter(map(len, rows)).most_common():
+        if width > 1 and not all(looks_numeric(cell.strip()) for row in rows if len(row) == width for cell in row):
+            return count / len(rows)
+    return 0
 
 
 def find_delimiter(text: str) -> str:
     "The delimiter of `text`. With one column, it is a tab."
     sample = text[:1_000_000]
-    shares = {delimiter: _agreement(sample, delimiter) for delimiter in "\t;,|"}
+    shares = {delimiter: _agreement(sample, delimiter) if delimiter in sample else 0 for delimiter in "\t;,|"}
     best = max(shares, key=shares.__getitem__)
     if shares[best] > 0:
         return best
     if _agreement(sample, " ") > 0.5:
         return " "
     first = sample.lstrip().partition("\n")[0]
-    return next(
-        (delimiter for delimiter in ";, " if delimiter in first and not re.search("[a-df-zA-DF-Z]", first)), "\t"
-    )
+    return next((mark for mark in ";, " if mark in first and not re.search("[a-df-zA-DF-Z]", first)), "\t")
 
-# %% ../../nbs/tables/delimited.ipynb #a5725437
+# %% ../../nbs/tables/delimited.ipynb #0d113455
 def _regular(body: str, delimiter: str, width: int) -> list[Column] | None:
     "The columns, if every row has `width` cells and no quote is out of place."
-    if delimiter == " " or ' "' in body or body.count('"') % 2:
+    if len(body) < 2**15 or delimiter == " " or ' "' in body or body.count('"') % 2:  # Arrow is slow to start.
         return None
     names = [str(position) for position in range(width)]
     try:

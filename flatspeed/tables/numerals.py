@@ -6,13 +6,15 @@
 __all__ = ['Column', 'Cells', 'NULL', 'AMBIGUOUS', 'looks_numeric', 'matches', 'count', 'without_missing', 'to_floats',
            'standardise']
 
-# %% ../../nbs/tables/numerals.ipynb #f3d055e0
+# %% ../../nbs/tables/numerals.ipynb #1ed6b073
 import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from ..core.errors import warn
 
 # %% ../../nbs/tables/numerals.ipynb #e06dc5cd
 Column: TypeAlias = pa.Array
@@ -76,7 +78,7 @@ AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 def _marks(columns: Iterable[Column]) -> set[str]:
     return {mark for column in columns for mark, proof in _PROOFS.items() if count(matches(column, proof))}
 
-# %% ../../nbs/tables/numerals.ipynb #a979ad7c
+# %% ../../nbs/tables/numerals.ipynb #603226fa
 def _respell(column: Column, marks: set[str]) -> Column:
     "`column` with standard numerals for all that can be read, given the decimal marks in use."
     text = pc.replace_substring(column, "−", "-")
@@ -109,6 +111,9 @@ def standardise(cells: Cells, *, decimal: str | None = None) -> Cells:
     others = {name: column for name, column in others.items() if _mostly_numerals(column)}
     if not others:
         return cells
+    for name, column in others.items():
+        if count(matches(column, r"\d\D?%$")) and count(matches(column, r"^[+\-−]?[1-9][^%e]*$")):
+            warn(f"Column {name!r} mixes numbers with and without %: 91% is read as 0.91, and 91 as 91. Use one form.")
     own = {name: _marks([column]) for name, column in others.items()}
     table = set().union(*own.values()) | _marks(cells[name][:1000] for name in standard) or set(decimal or "")
     if table == {","}:  # Here 1.000 is a thousand.
