@@ -8,7 +8,7 @@ PAPER = $(BIN)/python tools/paper.py
 ONLY := $(if $(filter command line,$(origin GROUP)),$(GROUP))
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
-.PHONY: help setup paper publish report test lint test-slow gpu-check bench soak export notebook clean
+.PHONY: help setup paper publish report test lint test-slow gpu-check bench soak api export notebook clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
@@ -16,7 +16,7 @@ help: ## List the targets
 setup: $(READY) ## Make .venv from constraints.txt
 
 $(READY): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flatspeed needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; v = sys.version_info[:3]; sys.exit(0 if (3, 11) <= v < (3, 15) and v != (3, 14, 1) else "The pins need Python 3.11 to 3.14, but not 3.14.1: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -36,11 +36,12 @@ test: lint ## Lint, then run the notebooks' tests and pytest
 	$(ONE_THREAD) $(BIN)/nbdev_test --n_workers 2 --do_print
 	$(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-lint: $(READY) ## ruff, mypy, import-linter, and the check that the export is in sync
+lint: $(READY) ## ruff, mypy, import-linter, and the checks that the export and docs/api.md are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check --quiet .
 	$(BIN)/ruff check --isolated --select F821 flatspeed
 	$(BIN)/python tools/notebooks.py check
+	$(BIN)/python tools/reference.py check
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
@@ -57,6 +58,9 @@ gpu-check: $(READY) ## The CUDA tests and the group-cuda benchmark
 
 soak: $(READY) ## Kill sweeps at random moments, and compare with an undisturbed one  [KILLS=100]
 	$(BIN)/python tests/soak.py $(KILLS)
+
+api: $(READY) ## Write docs/api.md from the docstrings
+	$(BIN)/python tools/reference.py
 
 export: $(READY) ## Export every notebook to flatspeed/
 	$(BIN)/nbdev_export

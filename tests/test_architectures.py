@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from flatspeed.core.evaluation import default_loss, forward
+from flatspeed.core.evaluation import forward
 from flatspeed.core.seeds import seeded
 from flatspeed.data.text import encode
 from flatspeed.models import pretrained
@@ -58,7 +58,7 @@ def step_each_optimizer(model, inputs, targets):
 
     def closure():
         model.zero_grad()
-        loss = default_loss(forward(model, inputs), targets)
+        loss = torch.nn.functional.cross_entropy(forward(model, inputs), targets)
         loss.backward()
         return loss
 

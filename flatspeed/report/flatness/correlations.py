@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['statistics', 'tau_table', 'ncmi_table', 'write']
 
-# %% ../../../nbs/report/flatness/correlations.ipynb #ebb48f60
+# %% ../../../nbs/report/flatness/correlations.ipynb #8f5ebc87
+import warnings
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from ... import plot
+from ...core.errors import FlatspeedWarning
 from ...printed.catalogue import published
 from .evidence import GRID, GROUPS, MEASURES, SPEED, Evidence, intervals, listed, spread
 from ..sheet import Sheet
@@ -21,14 +22,18 @@ from ..verdicts import number
 from ...stats.correlation import correlate
 from ...stats.estimate import Estimate
 
-# %% ../../../nbs/report/flatness/correlations.ipynb #55283e77
+# %% ../../../nbs/report/flatness/correlations.ipynb #181020c9
 _KEYS = ["group", "measure"]
 _ROWS = pd.MultiIndex.from_product([GROUPS, MEASURES], names=_KEYS)
 
 
 def statistics(body: Evidence) -> pd.DataFrame:
     "Tau with the gap and with TSE-EMA, and NCMI. The printed rows get it in the paper's own convention too."
-    ask = partial(correlate, body.runs, measures=list(MEASURES), by="group", given=GRID)
+
+    def ask(convention: str = "jiang") -> pd.DataFrame:
+        with warnings.catch_warnings(action="ignore", category=FlatspeedWarning):  # Its `note` says the same.
+            return correlate(body.runs, measures=list(MEASURES), by="group", given=GRID, convention=convention)
+
     table = ask().set_index(_KEYS)
     table["tau_tse_ema"] = [
         body.tau(group, name, SPEED).value if name != SPEED else np.nan for group, name in table.index
