@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 
@@ -100,6 +101,16 @@ def test_a_module_that_the_user_imported_is_theirs_to_reload(tmp_path):
     with pytest.warns(fs.FlatspeedWarning, match=r"mine.py was edited.*reload\(mine\)"):
         assert fingerprint(import_factory("mine:f")) == old
     assert changed(old.parts, fingerprint(importlib.reload(mine).f).parts) == ["mine:f"]
+
+
+def test_an_edit_between_the_import_and_the_first_fingerprint(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    (tmp_path / "mine.py").write_text("def f(): return 2")
+    mine = importlib.import_module("mine")
+    os.utime(mine.__cached__, (0, 0))  # The import was long ago.
+    (tmp_path / "mine.py").write_text("def f(): return 30")
+    with pytest.warns(fs.FlatspeedWarning, match="mine.py was edited"):
+        fingerprint(mine.f)
 
 
 def test_another_process_finds_the_same_fingerprints(tmp_path):

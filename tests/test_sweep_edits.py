@@ -23,7 +23,7 @@ from flatspeed.store.folder import RunFolder
 pytestmark = pytest.mark.filterwarnings("error::flatspeed.core.errors.FlatspeedWarning")
 
 CODE = """
-import torch
+import torch, flatspeed as fs
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
@@ -47,6 +47,10 @@ class Descent(torch.optim.Optimizer):
     def step(self, closure):
         closure()
         for weight in self.param_groups[0]["params"]: weight.data -= RATE * self.defaults["lr"] * weight.grad
+
+class Graded(fs.Task):
+    def losses(self, predictions, truths):
+        return SCALE * nn.functional.cross_entropy(predictions, truths, reduction="none")
 
 class Inherited(torch.optim.Rprop): pass
 """
@@ -83,6 +87,7 @@ def sweep(specs, store="runs", measures="weight_norm", **options):
         ("model", "build", "= 2,", "= 9,", "WIDTH"),
         ("model", "build", "ReLU", "Sigmoid", "activation"),
         ("loss", "loss", "SCALE *", "9 * SCALE *", "loss"),
+        ("task", "Graded", "2, 1.0", "2, 9.0", "SCALE"),
         ("data", "data", "100,", "8,", "BATCH"),
         ("optimizer", "Descent", "100, 1.0", "100, 9.0", "RATE"),
         ("optimizer", "Descent", "-= RATE", "-= 9 * RATE", "Descent.step"),
@@ -257,3 +262,27 @@ def test_redo_and_hours_on_the_command_line(capsys):
     assert command("--dry-run", f"--redo=weight_norm,{key[:8]}").left.tolist() == ["measure", "train"]
     assert command("--dry-run").left.tolist() == ["cached", "cached"]
     assert command(f"--redo={key[:8]}", "--hours=1e-9").status.tolist() == ["budget", "unfinished"]
+
+
+def test_a_task_and_chosen_parameters_reach_training_and_measures():
+    "Squared error on the one output of a built-in model."
+    x = np.random.default_rng(0).normal(size=(40, 3)).astype("f")
+    np.savez("line.npz", x_train=x, y_train=x[:, 0], x_test=x, y_test=x[:, 0])
+    spec = BASE.replace(data="line.npz", task="regression")
+    row = sweep(spec, measure_options={"parameters": "*bias"}).iloc[0]
+    model, data, task = open_run("runs", row.key)
+    biases = np.concatenate([each.detach() for name, each in model.named_parameters() if "bias" in name])
+    assert task.name == "regression" and row.weight_norm == pytest.approx(np.linalg.norm(biases))
+    assert row.train_loss == pytest.approx((model(data.x)[:, 0] - data.y).square().mean().item())
+    assert json.loads(row.measured_with) == {"weight_norm": {"parameters": ["*bias"]}}
+
+
+def test_measures_from_before_tasks_are_kept_only_where_they_were_right():
+    x = np.random.default_rng(0).normal(size=(40, 3)).astype("f")
+    np.savez("line.npz", x_train=x, y_train=x[:, 0], x_test=x, y_test=x[:, 0])
+    specs = [BASE, BASE.replace(data="line.npz", loss="mse")]
+    first = sweep(specs)
+    for key in first.key:
+        stored = {"weight_norm": {"revision": "1 {}", "values": {"weight_norm": -1}, "note": ""}}
+        RunFolder(Path("runs"), key).write("measures", stored)
+    assert sweep(specs).weight_norm.tolist() == [-1, first.weight_norm[1]]

@@ -13,6 +13,7 @@ import flatspeed as fs
 from flatspeed.runner.cluster import executor_at
 from flatspeed.runner.dispatch import ATTEMPTS
 
+pytestmark = pytest.mark.filterwarnings("ignore:No run reads")  # One base spec serves every optimizer.
 COMMAND = ("-m", "flatspeed.cli.main")
 QUICK = {"measures": "weight_norm", "progress": False, "device": "cpu"}
 

@@ -19,6 +19,8 @@ from flatspeed.runner import job, measuring
 from flatspeed.store import files, folder
 from flatspeed.training import loop
 
+pytestmark = pytest.mark.filterwarnings("ignore:No run reads")  # One base spec serves every optimizer.
+
 
 @pytest.fixture
 def data(tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_own', 'is_stale', 'importing', 'forget_edited']
 
-# %% ../../nbs/core/modules.ipynb #958cb91d
+# %% ../../nbs/core/modules.ipynb #75ba0a89
 import contextlib
 import functools
 import importlib.metadata
@@ -13,6 +13,7 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -53,22 +54,32 @@ def is_own(module: str) -> bool:
     places = [found.origin] if found.has_location else list(found.submodule_search_locations or ())
     return any(_is_own_place(package, str(place)) for place in places)
 
-# %% ../../nbs/core/modules.ipynb #dd9cb538
-_FIRST_READ: dict[str, tuple[object, bytes]] = {}
+# %% ../../nbs/core/modules.ipynb #d47f4e0e
+_FIRST_READ: dict[str, tuple[object, bytes | None]] = {}
 _IMPORTED_HERE: set[str] = set()
 
 
+def _newer_than_bytecode(module: ModuleType) -> bool:
+    "An import brings the cached bytecode up to date, so this shows an edit that came before we first read the file."
+    with contextlib.suppress(OSError):
+        if type(loader := module.__loader__) is SourceFileLoader and not sys.dont_write_bytecode:
+            return (
+                Path(loader.path).stat().st_mtime > Path(importlib.util.cache_from_source(loader.path)).stat().st_mtime
+            )
+    return False
+
+
 def is_stale(module: ModuleType) -> bool:
-    "Whether the module's file has been edited since this import of it was first asked about."
+    "Whether the module's file has been edited since it was imported."
     try:
         source = Path(module.__file__ or "").read_bytes()
     except (AttributeError, OSError):
         return False
     if module.__name__ not in _FIRST_READ or _FIRST_READ[module.__name__][0] is not module.__spec__:  # Or reloaded.
-        _FIRST_READ[module.__name__] = module.__spec__, source
+        _FIRST_READ[module.__name__] = module.__spec__, None if _newer_than_bytecode(module) else source
     return _FIRST_READ[module.__name__][1] != source
 
-
+# %% ../../nbs/core/modules.ipynb #12701e48
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     "Note which of the user's modules the block imports."

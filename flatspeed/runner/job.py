@@ -32,7 +32,7 @@ from ..spec import Spec
 from ..store.files import Damaged, StoreError
 from ..store.folder import Record, RunFolder
 
-# %% ../../nbs/runner/job.ipynb #c27c0d4b
+# %% ../../nbs/runner/job.ipynb #23e51b01
 @dataclass(frozen=True)
 class Job:
     "One run to finish. `identity` is what is recorded of it, and `revisions` what its measures must be computed with."
@@ -43,7 +43,7 @@ class Job:
     store: Path
     cargo: Cargo
     revisions: dict[str, str]
-    measure_options: dict[str, float]
+    measure_options: dict[str, Any]
     device: str | None
     keep_weights: bool
     checkpoint_seconds: float

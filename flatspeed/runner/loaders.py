@@ -43,7 +43,7 @@ class _Following(Source):
             parts[-2:] = [parts[-2] + parts[-1]]
         return (self.take(torch.tensor(part), generator) for part in parts)
 
-# %% ../../nbs/runner/loaders.ipynb #73987f01
+# %% ../../nbs/runner/loaders.ipynb #5c00f777
 def loader_of(source: object) -> "DataLoader[Any] | None":
     "The loader that `source`, or what it is a subset of, came with."
     while isinstance(source, Rows):
@@ -55,11 +55,9 @@ def batched_like(plain: Source, seen: Source) -> Source:
     "`seen`, which is `plain` or an augmentation of it, in the batches of the loader that `plain` came with, if any."
     if (loader := loader_of(plain)) is None:
         return seen
-    whole, rows = plain, torch.arange(len(plain))
+    whole: Any = plain
+    rows = torch.arange(len(plain))
     while isinstance(whole, Rows):
         whole, rows = whole.source, whole.rows[rows]
-    assert isinstance(whole, Indexed)
-    if seen is plain and len(plain) == len(whole):
-        return whole
-    numbers = whole.rows
-    return _Following(seen, loader.batch_sampler, [numbers[row] for row in rows.tolist()])
+    following = _Following(seen, loader.batch_sampler, [whole.rows[row] for row in rows.tolist()])
+    return whole if seen is plain and len(plain) == len(whole) else following

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Opened', 'load_weights', 'open_model', 'open_run']
 
-# %% ../../nbs/runner/opening.ipynb #9720efdc
+# %% ../../nbs/runner/opening.ipynb #3e89328c
 import io
 import os
 import pickle
@@ -17,17 +17,19 @@ from torch import nn
 
 from ..core.devices import pick_device
 from ..core.errors import FlatspeedError, warn
-from ..core.evaluation import LossFn
 from ..core.fingerprints import changed
+from ..core.inference import infer_task
+from ..core.losses import LossFn
 from ..core.sources import Source
-from .building import check_fit, check_settings, make_loss, make_model, seen_by
+from ..core.tasks import Task
+from .building import check_fit, check_settings, make_loss, make_model, make_task, seen_by
 from .inputs import Examples, link
 from ..spec import Spec
 from ..store.folder import Record, find_run, open_store
 
-Opened = tuple[nn.Module, Source, LossFn | None]
+Opened = tuple[nn.Module, Source, Task | LossFn | None]  # A task, which holds its loss, if one was named.
 
-# %% ../../nbs/runner/opening.ipynb #0639e75f
+# %% ../../nbs/runner/opening.ipynb #7b13b4ca
 def load_weights(net: nn.Module, data: bytes, origin: object) -> None:
     "Load a saved state dict, or a checkpoint that holds one. Only tensors are read: no code runs."
     try:
@@ -61,7 +63,9 @@ def _open(
     if weights is not None:
         load_weights(net, weights, origin)
     model, source = seen_by(spec, net.to(where), examples, "train")
-    return model, source.to(where), make_loss(spec, links)
+    source, loss_fn = source.to(where), make_loss(spec, links)
+    loss_fn = loss_fn.to(where) if isinstance(loss_fn, nn.Module) else loss_fn
+    return model, source, infer_task(model, source, make_task(spec, links), loss_fn) if spec.task else loss_fn
 
 
 def open_model(
@@ -70,14 +74,15 @@ def open_model(
     *,
     weights: str | os.PathLike[str] | None = None,
     loss: str | None = None,
+    task: str | None = None,
     train_size: int | None = None,
     device: str | None = None,
 ) -> Opened:
-    "A model, its training data and its loss, named as in a spec."
+    "A model, its training data and its loss or task, named as in a spec."
     if weights is not None and not Path(weights).is_file():
         raise FlatspeedError(f"There is no weights file {weights}.")
     saved = None if weights is None else Path(weights).read_bytes()
-    return _open(Spec(data=data, model=model, loss=loss, train_size=train_size), saved, weights, device)
+    return _open(Spec(data=data, model=model, loss=loss, task=task, train_size=train_size), saved, weights, device)
 
 
 def open_run(store: str | os.PathLike[str], key: str, *, device: str | None = None) -> Opened:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan_jobs', 'work_left', 'survey']
 
-# %% ../../nbs/runner/planning.ipynb #a0d2c2c5
+# %% ../../nbs/runner/planning.ipynb #7bdc0e18
 import contextlib
 import os
 import uuid
@@ -17,7 +17,7 @@ from ..core.fingerprints import fingerprint, running
 from .building import check_fit, check_settings
 from .inputs import Examples, Links, data_fields, link, linked_fields
 from .job import Job
-from .measuring import checked_options, missing, revision, wanted_measures
+from .measuring import checked_options, is_odd, missing, revision, wanted_measures
 from .naming import identity, warn_of_edits, warn_of_ignored
 from .optimizers import check_optimizer
 from .shipping import Cargo, pack
@@ -25,7 +25,7 @@ from ..spec import Spec, run_key
 from ..store.files import Damaged
 from ..store.folder import RunFolder, open_store
 
-# %% ../../nbs/runner/planning.ipynb #5229875d
+# %% ../../nbs/runner/planning.ipynb #0c898e2f
 def _read(spec: Spec, links: Links) -> Examples:
     with running(links.own[spec.data], spec.data) if spec.data in links.own else contextlib.nullcontext():
         return Examples(spec, links)
@@ -48,7 +48,6 @@ def plan_jobs(
     path, wanted = open_store(store, must_exist=False), wanted_measures(measures)
     options, interval = checked_options(measure_options), real("checkpoint_seconds", checkpoint_seconds, least=0)
     code = {name: fingerprint(each.function, name) for name, each in wanted.items() if each.function}
-    revisions = {name: revision(each, options, code.get(name)) for name, each in wanted.items()}
     linked: dict[object, tuple[Links, Cargo]] = {}
     by_data: dict[object, list[tuple[Spec, Links, Cargo]]] = {}
     for spec in dict.fromkeys(specs):
@@ -64,6 +63,8 @@ def plan_jobs(
             check_fit(spec, examples)
             planned = identity(spec, links, examples)
             key = run_key(spec, examples.fingerprint, planned["revisions"])
+            odd = is_odd(spec, links)
+            revisions = {name: revision(each, options, code.get(name), odd=odd) for name, each in wanted.items()}
             jobs[spec] = Job(spec, key, planned, path, cargo, revisions, options, device, keep_weights, interval, call)
     return [jobs[spec] for spec in specs]
 

@@ -87,7 +87,7 @@ def _table(jobs: list[Job], outcomes: Mapping[str, Outcome]) -> pd.DataFrame:
         warn(f"Time ran out with {unfinished} of {len(rows)} runs unfinished. Run the same sweep again to go on.")
     return runs_table(rows)
 
-# %% ../../nbs/runner/sweeping.ipynb #f7228801
+# %% ../../nbs/runner/sweeping.ipynb #c372c259
 def sweep(
     specs: Spec | Iterable[Spec],
     *,
@@ -109,7 +109,8 @@ def sweep(
         processes.
     workers: how many runs go at once. By default one a core, or four a GPU.
     measures: as for `measure`. New ones are added to finished runs without retraining. Every run has the speeds.
-    measure_options: `measure`'s `threshold`, `std`, `rho`, `batch_size` or `budget`. A change measures again.
+    measure_options: `measure`'s `threshold`, `std`, `rho`, `batch_size`, `budget` or `parameters`. A change
+        measures again.
     keep_weights: False deletes the weights of the runs that this call finishes, once they are measured.
     device: by default the GPUs, if there are any.
     checkpoint_seconds: an interrupted run resumes from the first epoch's end after each such interval.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SPEEDS', 'final_scores', 'report_progress', 'OutOfTime', 'train']
 
-# %% ../../nbs/runner/training.ipynb #d346b70b
+# %% ../../nbs/runner/training.ipynb #6cd90bf4
 import io
 import math
 import os
@@ -14,16 +14,19 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from ..core.evaluation import LossFn
 from ..core.factories import is_factory
+from ..core.inference import infer_task
 from ..core.seeds import derive
+from ..core.tasks import Task
 from ..data.subsets import read_only
 from ..kernels.skipinit import shortcuts
 from ..measures.speed import training_speed
-from .building import make_loss, make_model, seen_by
+from .building import make_loss, make_model, make_task, seen_by
 from .inputs import Examples, Links
 from .loaders import batched_like
 from .naming import identity
@@ -36,21 +39,19 @@ from ..training.scoring import score
 
 SPEEDS = ("sotl", "sotl_e", "tse_ema")
 
-# %% ../../nbs/runner/training.ipynb #733e6e78
-def final_scores(spec: Spec, net: nn.Module, examples: Examples, loss_fn: LossFn | None) -> dict[str, float]:
+# %% ../../nbs/runner/training.ipynb #c1c6bc64
+def final_scores(spec: Spec, net: nn.Module, examples: Examples, task: Task) -> dict[str, float]:
     "The trained network's scores on all of every part, in float32."
     scores: dict[str, float] = {}
     for part in examples.parts:
         seed, f1 = derive(spec.seed, "final", part), examples.text and part != "train"
-        found = score(*seen_by(spec, net, examples, part), loss_fn=loss_fn, f1=f1, seed=seed)
+        found = score(*seen_by(spec, net, examples, part), task=task, f1=f1, seed=seed)
         scores |= {f"{part}_{kind}": value for kind, value in (found | {"accuracy": 1 - found["error"]}).items()}
     kind = "loss" if math.isnan(scores["train_error"]) else "error"
     scores["gen_gap"] = scores[f"test_{kind}"] - scores[f"train_{kind}"]
     if spec.views > 1:
         train, test = (
-            score(net, examples.transformed(spec, part, 1), loss_fn=loss_fn, seed=derive(spec.seed, "single", part))[
-                kind
-            ]
+            score(net, examples.transformed(spec, part, 1), task=task, seed=derive(spec.seed, "single", part))[kind]
             for part in ("train", "test")
         )
         scores["gen_gap_single_view"] = test - train
@@ -96,7 +97,34 @@ class _Checkpoints:
         if late and state["history"][-1]["status"] == "running":
             raise OutOfTime
 
-# %% ../../nbs/runner/training.ipynb #b454f3ab
+# %% ../../nbs/runner/training.ipynb #8e25c766
+def _fit(spec: Spec, links: Links, examples: Examples, net: nn.Module, task: Task, **more: Any) -> pd.DataFrame:
+    "Train `net` as the spec says, and leave it on its final weights."
+    plain, model = examples.sources(spec)["train"], seen_by(spec, net, examples, "train")[0]
+    optimizer = make_optimizer(spec, net, plain, None, links.factories.get("optimizer"), task)
+    sets = {part: seen_by(spec, net, examples, part)[1] for part in examples.parts}
+    if not is_factory(spec.model):
+        sets = {part: read_only(source, spec.precision) for part, source in sets.items()}
+    shared = ("epochs", "batch_size", "stop_loss", "seed", "epoch_evals", "monitor", "precision")
+    history = fit(
+        model,
+        batched_like(plain, examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"]),
+        optimizer,
+        test=sets["test"] if spec.monitor_test else None,
+        validation=sets.get("validation"),
+        task=task,
+        scheduler=CosineAnnealingLR(optimizer, spec.epochs) if spec.schedule == "cosine" else None,
+        f1=examples.text,
+        cuda_graph=spec.cuda_graph or links.factories.keys() <= {"data"},
+        progress=False,
+        **{name: getattr(spec, name) for name in shared},
+        **more,
+    )
+    if hasattr(optimizer, "restore_best") and history["status"].iloc[-1] != "converged":
+        optimizer.restore_best()
+    return history
+
+# %% ../../nbs/runner/training.ipynb #c4b5bc70
 def train(
     spec: Spec,
     links: Links,
@@ -109,37 +137,14 @@ def train(
     "Train a run whose claim the caller holds, and store it."
     checkpoints = _Checkpoints(run, interval, deadline)
     net, loss_fn = make_model(spec, links, examples).to(device), make_loss(spec, links)
-    plain = examples.sources(spec)["train"]
-    optimizer = make_optimizer(spec, net, plain, loss_fn, links.factories.get("optimizer"))
-    model, _ = seen_by(spec, net, examples, "train")
-    sets = {part: seen_by(spec, net, examples, part)[1] for part in examples.parts}
-    if not is_factory(spec.model):
-        sets = {part: read_only(source, spec.precision) for part, source in sets.items()}
+    model, source = seen_by(spec, net, examples, "train")
+    task = infer_task(
+        model, source, make_task(spec, links), loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn
+    )
     with nullcontext() if is_factory(spec.model) else shortcuts(model):
-        history = fit(
-            model,
-            batched_like(plain, examples.transformed(spec, "train", spec.views) if spec.augment else sets["train"]),
-            optimizer,
-            test=sets["test"] if spec.monitor_test else None,
-            validation=sets.get("validation"),
-            loss_fn=loss_fn,
-            scheduler=torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, spec.epochs)
-            if spec.schedule == "cosine"
-            else None,
-            f1=examples.text,
-            device=device,
-            cuda_graph=spec.cuda_graph or links.factories.keys() <= {"data"},
-            on_epoch=checkpoints,
-            resume=checkpoints.resume,
-            **{
-                name: getattr(spec, name)
-                for name in ("epochs", "batch_size", "stop_loss", "seed", "epoch_evals", "monitor", "precision")
-            },
-        )
-        last = history.iloc[-1]
-        if hasattr(optimizer, "restore_best") and last["status"] != "converged":
-            optimizer.restore_best()
-        scores: Record = final_scores(spec, net, examples, loss_fn)
+        history = _fit(spec, links, examples, net, task, device=device, on_epoch=checkpoints, resume=checkpoints.resume)
+        scores: Record = final_scores(spec, net, examples, task)
+    last = history.iloc[-1]
     if last["status"] == "diverged":
         scores = dict.fromkeys([*scores, *SPEEDS], math.nan)
     else:
@@ -150,7 +155,7 @@ def train(
     result = identity(spec, links, examples) | {"status": last["status"], "scores": cost | scores}
     weights = _serialised({name: value.cpu() for name, value in net.state_dict().items()})
     run.finish(
-        result | {"provenance": origin | {"device": device.type}},
+        result | {"provenance": origin | {"device": device.type, "task": task.name}},
         history.drop(columns="status").to_dict("list"),
         weights,
     )

@@ -18,7 +18,7 @@ from ..spec import FIELDS, canonical, columns
 from .files import Damaged, sha256
 from .folder import Record, RunFolder, open_store, run_folders
 
-# %% ../../nbs/store/loading.ipynb #4ddd8345
+# %% ../../nbs/store/loading.ipynb #92123626
 _COMMON = ["epochs_run", "grad_evals", "seconds", "cpu_seconds", "parameters"]
 _COMMON += [f"{part}_{score}" for part in ("train", "test") for score in ("loss", "error", "accuracy")]
 _COMMON += ["gen_gap", "sotl", "sotl_e", "tse_ema"]
@@ -34,10 +34,9 @@ def _version(digest: str) -> str:
 
 def _measured_with(revision: str) -> Record:
     "What sets a measure apart from the built-in one at its first revision and default options."
-    number, built_in, options = revision.partition(" ")
-    if not built_in:
-        return {"code": _version(revision)}
-    return dict(json.loads(options)) | ({} if number == "1" else {"revision": int(number)})
+    version, _, options = revision.partition(" ")
+    own = {"code": _version(version)} if len(version) == 64 else {} if version == "1" else {"revision": version}
+    return dict(json.loads(options or "{}")) | own
 
 
 def labels(key: str, identity: Record) -> Record:
