@@ -11,7 +11,7 @@ import flatspeed as fs
 from flatspeed.core.sources import as_source
 from flatspeed.landscapes import LANDSCAPES
 from flatspeed.optim.catalogue import OPTIMIZERS
-from flatspeed.runner.optimizers import OPTIMIZER_FIELDS, check_optimizer, make_optimizer, optimizer_fields
+from flatspeed.runner.optimizers import OPTIMIZER_FIELDS, make_optimizer, optimizer_fields
 
 STARTS = np.random.default_rng(0).uniform(-4, 4, (11, 2))
 
@@ -193,10 +193,9 @@ def test_the_fields_that_an_optimizer_reads_are_those_that_change_its_run(name):
     assert optimizer_fields(spec) == felt
 
 
-def test_an_option_that_takes_a_fields_place_is_used_with_a_warning():
+def test_an_option_that_takes_a_fields_place_wins():
     spec = SPEC.replace(optimizer="adam", optimizer_options={"lr": 0.1})
-    with pytest.warns(fs.FlatspeedWarning, match="Set lr in the spec"):
-        check_optimizer(spec)
+    assert "lr" not in optimizer_fields(spec)
     assert trained_by(spec) == trained_by(SPEC.replace(optimizer="adam", lr=0.1))
 
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['OPTIMIZER_FIELDS', 'HOP_EXAMPLES', 'optimizer_fields', 'check_optimizer', 'make_optimizer']
 
-# %% ../../nbs/runner/optimizers.ipynb #3fbb83f4
+# %% ../../nbs/runner/optimizers.ipynb #aef7031b
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..core.errors import FlatspeedError, choose, warn
+from ..core.errors import FlatspeedError, choose
 from ..core.factories import is_factory
 from ..core.inference import infer_task
 from ..core.losses import LossFn
@@ -47,7 +47,7 @@ def optimizer_fields(spec: Spec, own: Factory | None = None) -> set[str]:
         fields |= reads(base, offered)
     return fields | {"base"} if base is not None or spec.optimizer == "sgd" else fields
 
-# %% ../../nbs/runner/optimizers.ipynb #e0a07a0a
+# %% ../../nbs/runner/optimizers.ipynb #bd594b14
 def check_optimizer(spec: Spec, own: Factory | None = None) -> None:
     "Refuse an optimizer that cannot be built from this spec."
     factory, _, offered = _parts(spec, own)
@@ -56,12 +56,6 @@ def check_optimizer(spec: Spec, own: Factory | None = None) -> None:
             f"{title(factory)} wraps no other optimizer, so it cannot use base={spec.base!r}. Leave that out."
         )
     arguments(factory, offered | dict.fromkeys(("model", "seed", "objective"), True), spec.optimizer_options)
-    for name in sorted(reads(factory, offered).intersection(spec.optimizer_options)):
-        if (used := spec.optimizer_options[name]) != offered[name]:
-            warn(
-                f"These runs use {name}={used!r} from optimizer_options, but the column {name!r} shows the spec's "
-                f"{offered[name]!r}. Set {name} in the spec itself."
-            )
 
 # %% ../../nbs/runner/optimizers.ipynb #17e3afcd
 def make_optimizer(
