@@ -37,7 +37,7 @@ def test_the_graph_trains_as_the_cpu_does(images, optimizer, batch_norm):
     expected = fs.fit(on_cpu, images, OPTIMIZERS[optimizer](on_cpu), epochs=3, device="cpu")
     with warnings.catch_warnings():
         warnings.simplefilter("error", fs.FlatspeedWarning)  # Falling back would pass the comparison.
-        found = fs.fit(on_gpu, images, OPTIMIZERS[optimizer](on_gpu), epochs=3)
+        found = fs.fit(on_gpu, images, OPTIMIZERS[optimizer](on_gpu), epochs=3, cuda_graph=True)
     assert next(on_gpu.parameters()).is_cuda
     assert found.train_loss.tolist() == pytest.approx(expected.train_loss.tolist(), rel=1e-2)
 
@@ -52,7 +52,23 @@ def test_a_model_that_a_graph_cannot_replay_falls_back(images):
 
     net = Counting(768, 10)
     with pytest.warns(fs.FlatspeedWarning, match="without a CUDA graph"):
-        assert fs.fit(net, images, OPTIMIZERS["sgd"](net), epochs=1).status.iloc[-1] == "budget"
+        assert fs.fit(net, images, OPTIMIZERS["sgd"](net), epochs=1, cuda_graph=True).status.iloc[-1] == "budget"
+
+
+def test_without_a_request_a_later_change_of_the_model_is_honoured(images):
+    net = nn.Sequential(nn.Flatten(), nn.Linear(768, 8).requires_grad_(False), nn.Linear(8, 10))
+    frozen = net[1].weight.clone()
+    fs.fit(net, images, OPTIMIZERS["sgd"](net), epochs=2, on_epoch=lambda state: net.requires_grad_())
+    assert not torch.equal(net[1].weight.cpu(), frozen)
+
+
+def test_tf32_rounds_differently_and_learns_alike(images):
+    start, losses = ConvNet(3, 10, depth=2, channels=64), []
+    for precision in ("float32", "tf32"):
+        net = copy.deepcopy(start)
+        losses.append(fs.fit(net, images, OPTIMIZERS["sgd"](net), epochs=2, precision=precision).train_loss.iloc[-1])
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+    assert losses[1] != losses[0] or torch.cuda.get_device_capability() < (8, 0)
 
 
 def test_steps_never_wait_for_the_host(images):

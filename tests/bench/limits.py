@@ -13,11 +13,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from torch.utils.flop_counter import FlopCounterMode
-from training import steppers
+from training import MLP, mlp_epochs, mlp_precision, worker
 
 import flatspeed as fs
-from flatspeed.training.memory import kept_memory
 
 
 def seconds(work, repeats=3):
@@ -40,14 +38,19 @@ def import_time():
 
 
 def share_of_peak():
-    _, step = steppers("float32")
-    with FlopCounterMode(display=False) as counter:
-        step()
-    square = torch.randn(1024, 1024)
-    peak = 2 * 1024**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=30))
-    yield "matrix-multiply peak of one core", peak / 1e9, "GFLOP/s", None
-    with kept_memory():
-        yield "share of that peak in a full-size step", counter.get_total_flops() / seconds(step, 9) / peak, "", None
+    torch.set_num_threads(1)
+    square = torch.randn(2048, 2048, dtype=getattr(torch, mlp_precision()))
+    peak = 2 * 2048**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
+    yield f"matrix-multiply peak of one core, {mlp_precision()}", peak / 1e9, "GFLOP/s", None
+    # Two forward passes and the weights' gradient; every layer but the first also passes a gradient back.
+    first, rest = 3072 * MLP["units"], (MLP["depth"] - 1) * MLP["units"] ** 2 + 10 * MLP["units"]
+    flops = 2 * (3 * first + 4 * rest) * MLP["images"] * MLP["epochs"]
+    yield (
+        "share of that peak in mlp-epoch",
+        flops / seconds(lambda: worker().submit(mlp_epochs, "ours").result(), 5) / peak,
+        "",
+        None,
+    )
 
 
 def growth(name, make, small, memory=True):

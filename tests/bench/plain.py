@@ -77,6 +77,26 @@ def sharpness(net, threshold, batches, device):
     return 1 / std**2
 
 
+def epochs(net, x, y, count, *, loader):
+    "Train with a pass over the training set after each epoch. The batches come from a DataLoader, or by indexing."
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.9)
+    for _ in range(count):
+        if loader:
+            shuffled, ordered = (
+                DataLoader(TensorDataset(x, y), 256, shuffle=True),
+                DataLoader(TensorDataset(x, y), 1024),
+            )
+        else:
+            shuffled = ((x[rows], y[rows]) for rows in torch.randperm(len(x)).split(256))
+            ordered = zip(x.split(1024), y.split(1024), strict=True)
+        for inputs, targets in shuffled:
+            optimizer.zero_grad()
+            F.cross_entropy(net(inputs), targets).backward()
+            optimizer.step()
+        loss = evaluate(net, ordered, "cpu")[0]
+    return loss
+
+
 def run(spec, data, device):
     x, y, x_test, y_test = data
     mean, std = x.mean((0, 2, 3)), x.std((0, 2, 3))

@@ -1,16 +1,13 @@
-"""Rows for a group of runs and for a single training step."""
+"""Rows for a group of runs and for the training of single networks."""
 
 import atexit
-import contextlib
 import functools
 import io
 import json
-import multiprocessing
 import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +18,15 @@ import torch.nn.functional as F
 from row import NotMeasured, Row
 
 import flatspeed as fs
-from flatspeed.models.nets import ConvNet
+from flatspeed.core.devices import has_bfloat16
+from flatspeed.core.sources import Tensors
+from flatspeed.data.subsets import read_only
+from flatspeed.kernels.skipinit import Kernel
+from flatspeed.models.nets import ConvNet, mlp
 from flatspeed.runner.inputs import Examples, link
+from flatspeed.runner.pool import Pool
 from flatspeed.spec import settings
 from flatspeed.studies.flatness import SIZES
-from flatspeed.training.gradients import Gradient, has_bfloat16
-from flatspeed.training.memory import kept_memory
 
 # After a fixed number of epochs the training error may be above 0.1, where the absolute threshold needs no search at
 # all. So both sides search for 0.1 above the network's own error.
@@ -116,60 +116,93 @@ def group_cuda():
     specs = SIZES["full"].base.replace(epochs=10, lr=0.003).grid(depth=[2, 4], width=[8, 12], augment=[True, False])
     parts = {"train": generated(10_000, rng), "test": generated(2_000, rng)}
     return group_row(
-        parts, specs, "full", "cuda:0", 10, f"full-size nets, 10,000 generated images, {torch.cuda.get_device_name()}"
+        parts,
+        specs,
+        "full",
+        "cuda:0",
+        10,
+        f"full-size nets, ours in bfloat16, 10,000 generated images, {torch.cuda.get_device_name()}",
     )
 
 
-@functools.cache
-def steppers(precision):
-    "A step of the depth-2, width-8 net on 32 images and one thread: in eager PyTorch, and as `fit` takes it."
+def kernel():
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    x, y = torch.randn(32, 3, 32, 32), torch.randint(10, (32,))
-    eager, ours = plain.skipinit(2, 200), ConvNet(3, 10, depth=2, channels=200)
+    x, y = torch.randn(16, 3, 32, 32), torch.randint(10, (16,))
+    eager, ours = plain.skipinit(3, 24), ConvNet(3, 10, depth=3, channels=24)
     with torch.no_grad():
         for theirs, mine in zip(eager.parameters(), ours.parameters(), strict=True):
             theirs.add_(0.1 if theirs.ndim == 0 else 0)  # As in a net that has begun to use its branches.
             mine.copy_(theirs.permute(0, 2, 3, 1).flatten(1) if theirs.ndim == 4 else theirs)
-    slow = torch.optim.SGD(eager.parameters(), lr=0.001, momentum=0.9)
-    fast, gradient = (
-        torch.optim.SGD(ours.parameters(), lr=0.001, momentum=0.9, fused=True),
-        Gradient(ours, None, precision),
+    eager, last = eager.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+
+    def steps(net, gradient):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.9, fused=True)
+        return lambda: [optimizer.step(gradient).item() for _ in range(50)]
+
+    def eager_gradient():
+        eager.zero_grad()
+        (loss := F.cross_entropy(eager(last), y)).backward()
+        return loss
+
+    return Row(
+        baseline=steps(eager, eager_gradient),
+        flatspeed=steps(ours, functools.partial(Kernel(ours).gradient, x, y)),
+        agree=lambda expected, found: np.testing.assert_allclose(found, expected, rtol=1e-2),
+        target=2,
+        note="50 steps of the laptop grid's middle net (depth 3, 24 channels), batch 16, one thread",
     )
 
-    def eager_step():
-        slow.zero_grad()
-        loss = F.cross_entropy(eager(x), y)
-        loss.backward()
-        slow.step()
-        return loss.item()
 
-    return eager_step, lambda: fast.step(lambda: gradient(x, y)).item()
+MLP = {"depth": 3, "units": 96, "images": 50_000, "epochs": 2}  # The middle of the full grid.
 
 
-def ten_steps(precision, as_in_fit):
-    with kept_memory() if as_in_fit else contextlib.nullcontext():
-        return [steppers(precision)[as_in_fit]() for _ in range(10)]
+@functools.cache
+def mlp_data(ours):
+    torch.set_num_threads(1)
+    x, y = generated(MLP["images"], np.random.default_rng(0))
+    x, y = torch.tensor(x).permute(0, 3, 1, 2).contiguous() / 127.5 - 1, torch.tensor(y)
+    return read_only(Tensors(x, y), mlp_precision()) if ours else (x, y)
 
 
-def step(precision, target, tolerance):
-    if precision == "bfloat16" and not has_bfloat16(torch.device("cpu")):
-        raise NotMeasured("this processor has no bfloat16")
-    # A process each: the allocator's settings would otherwise carry over from one side to the other.
-    theirs, mine = (ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(2))
+def mlp_precision():
+    return "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"
+
+
+def mlp_epochs(side):
+    "The training loss after a few epochs, by a plain script or as a sweep's worker has them."
+    data = mlp_data(side == "ours")
+    torch.manual_seed(0)
+    net = mlp((3, 32, 32), 10, depth=MLP["depth"], units=MLP["units"], init="pytorch")
+    if side != "ours":
+        with torch.autocast("cpu", torch.bfloat16, enabled=mlp_precision() == "bfloat16", cache_enabled=False):
+            return plain.epochs(net, *data, MLP["epochs"], loader=side == "loader")
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.9, fused=True)
+    options = {"batch_size": 256, "precision": mlp_precision(), "device": "cpu", "progress": False}
+    return fs.fit(net, data, optimizer, epochs=MLP["epochs"], **options).train_loss.iloc[-1]
+
+
+@functools.cache
+def worker():
+    "A process as a sweep starts it, with its settings for the allocator."
+    atexit.register((pool := Pool(["cpu"])).close)
+    return pool
+
+
+def mlp_epoch(side, target):
     return Row(
-        baseline=lambda: theirs.submit(ten_steps, precision, False).result(),
-        flatspeed=lambda: mine.submit(ten_steps, precision, True).result(),
-        agree=lambda expected, found: np.testing.assert_allclose(found, expected, rtol=tolerance),
+        baseline=lambda: mlp_epochs(side),
+        flatspeed=lambda: worker().submit(mlp_epochs, "ours").result(),
+        agree=lambda expected, found: np.testing.assert_allclose(found, expected, rtol=0.05),
         target=target,
-        note="ten steps of the depth-2, width-8 SkipInit net (200 channels), batch 32, one thread",
-        repeats=9,
+        note=f"training and a pass over the generated images, in {mlp_precision()}, one thread: {MLP}",
     )
 
 
 ROWS = {
     "group": group,
-    "step-fp32": lambda: step("float32", 1.2, 1e-4),
-    "step-bf16": lambda: step("bfloat16", 2, 0.05),
+    "kernel": kernel,
+    "mlp-epoch": lambda: mlp_epoch("loader", 1.5),
+    "mlp-epoch-indexed": lambda: mlp_epoch("indexed", None),
     "group-cuda": group_cuda,
 }
