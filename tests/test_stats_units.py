@@ -12,7 +12,8 @@ from scipy import stats
 
 import flatspeed as fs
 from flatspeed.cli.main import main
-from flatspeed.stats.columns import role
+from flatspeed.measures.registry import MEASURES
+from flatspeed.stats.columns import default_measures, role
 from flatspeed.stats.kendall import jackknifed
 from flatspeed.stats.means import holm
 
@@ -166,6 +167,11 @@ def test_rounding_error_is_no_order():
 def test_no_field_of_spec_is_taken_for_a_measure():
     unknown = [field.name for field in dataclasses.fields(fs.Spec) if role(field.name) not in ("setting", "seed")]
     assert unknown == ["loss"]  # In other people's tables that is an outcome, and in ours it is text.
+
+
+def test_only_the_first_column_of_each_built_in_measure_is_one():
+    names = ["gen_gap", *(column for measure in MEASURES.values() for column in measure.columns)]
+    assert default_measures(pd.DataFrame(dict.fromkeys(names, [1.0, 2.0])), ["gen_gap"]) == list(MEASURES)
 
 
 def test_the_command_has_the_same_options(control, tmp_path, capsys):

@@ -82,9 +82,9 @@ def assemble(rows: list[dict[str, Any]], labels: Sequence[str], columns: Sequenc
         raise FlatspeedError(f"The result has a column {clash[0]!r} of its own. Rename that column of your table.")
     return pd.DataFrame(rows, columns=[*labels, *columns])
 
-# %% ../../nbs/stats/columns.ipynb #724ab983
+# %% ../../nbs/stats/columns.ipynb #0e182ee4
 _LABEL = re.compile(r"unnamed.*|(.*[ _])?(id|seed)|seed\b.*|run|index|key|trial|fold", re.IGNORECASE)
-_OUR_MEASURES = {"sotl", "sotl_e", "tse_ema", "pac_bayes_sharpness", "value_sensitivity"}
+_OUR_MEASURES = {"sotl", "sotl_e", "tse_ema", "pac_bayes_sharpness", "loss_sharpness", "value_sensitivity"}
 _OUR_SETTINGS = (
     "data|model|task|optimizer|base|precision|schedule|.*_options|depth|width|width_unit|lr|epochs|batch_size|momentum|"
     "weight_decay|temperature|radius|rho|every|local_steps|stop_loss|epoch_evals|augment|views|monitor|monitor_test|"
@@ -92,7 +92,7 @@ _OUR_SETTINGS = (
 )
 _OUR_OUTCOMES = (
     "(train|test|validation)_(loss|error|accuracy|f1)|gen_gap.*|epochs_run|grad_evals|(cpu_)?seconds|parameters|"
-    "status|note|.*_se|(.*pac_bayes.*|magnitude|relative)_std"
+    "status|note|.*_se|(.*pac_bayes.*|magnitude|relative|loss)_std"
 )
 _COMMON_SETTINGS = "learning_?rate|wd|dropout|batch|bs|arch|architecture|dataset|(n_|num_)?layers|hidden(_size|_dim)?"
 
