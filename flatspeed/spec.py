@@ -84,7 +84,7 @@ def _normal(field: "dataclasses.Field[Any]", value: Any) -> Any:
             raise FlatspeedError(f"{field.name} must be a dict of JSON values ({error}).") from error
     return _name(field.name, value)
 
-# %% ../nbs/spec.ipynb #93aa98b9
+# %% ../nbs/spec.ipynb #2b0b7434
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Spec:
     """One training run. `docs/sweeps.md` describes every field.
@@ -167,7 +167,7 @@ class Spec:
             )
         return [self.replace(**dict(zip(lists, values, strict=True))) for values in itertools.product(*lists.values())]
 
-
+# %% ../nbs/spec.ipynb #47527cca
 FIELDS = {field.name: field.default for field in dataclasses.fields(Spec)}
 # `help` and editors should show the fields, not the `**fields` through which `__new__` catches a typo.
 Spec.__new__.__signature__ = inspect.signature(Spec.__init__)  # type: ignore[attr-defined]

@@ -52,7 +52,7 @@ def read_grid(path: Path) -> "list[Spec]":
     except FlatspeedError as error:
         raise FlatspeedError(f"{path}: {error}") from error
 
-# %% ../../nbs/cli/sweeps.ipynb #a6a3df0e
+# %% ../../nbs/cli/sweeps.ipynb #7efa8c95
 Store = Annotated[Path, typer.Option(help="The folder that holds the runs.")]
 
 
@@ -63,7 +63,7 @@ def _brief(runs: "pd.DataFrame", columns: list[str]) -> "pd.DataFrame":
     varying = [name for name in FIELDS if runs[name].nunique(dropna=False) > 1]
     return runs[["key", *varying, *(name for name in columns if name in runs)]].assign(key=runs.key.str[:8])
 
-
+# %% ../../nbs/cli/sweeps.ipynb #83b44ddd
 def sweep(
     grid: Annotated[Path, typer.Argument(help="A TOML file of Spec fields. A list is an axis of the grid.")],
     store: Store = Path("runs"),
@@ -116,7 +116,7 @@ def sweep(
         say(f"`flatspeed status --store {store}` lists the failures.")
         raise typer.Exit(1)
 
-
+# %% ../../nbs/cli/sweeps.ipynb #9bc7e79d
 def status(store: Store = Path("runs"), format: FormatOption = Format.table) -> None:
     """Show which runs are done, running, waiting or failed, and about how long the rest will take.
 

@@ -58,7 +58,7 @@ def _hash(*pieces: Any) -> str:
         digest.update(piece.encode(errors="backslashreplace") + b"\0" if isinstance(piece, str) else piece)
     return digest.hexdigest()
 
-# %% ../../nbs/core/fingerprints.ipynb #0f68e1d5
+# %% ../../nbs/core/fingerprints.ipynb #a25d5e51
 def _contents(value: Any) -> Any:
     "Simpler values that stand for one that is no function, class or module."
     if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value) and not value.is_meta:
@@ -81,7 +81,7 @@ def _contents(value: Any) -> Any:
     attributes = {name: each for name, each in getattr(value, "__dict__", {}).items() if name != "__doc__"}
     return type(value), named, wrapped, attributes
 
-
+# %% ../../nbs/core/fingerprints.ipynb #3ced3148
 def _members(kind: type) -> list[tuple[str, Any]]:
     "A class's methods, constants and declared fields, without what Python notes on it."
     members = dict(vars(kind))

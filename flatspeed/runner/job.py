@@ -104,7 +104,7 @@ def _examples(job: Job, links: Links) -> Examples:
         _LOADED[name] = examples
     return _LOADED[name]
 
-# %% ../../nbs/runner/job.ipynb #3b998805
+# %% ../../nbs/runner/job.ipynb #40450064
 def _repair(run: RunFolder, notes: list[str]) -> None:
     while True:
         try:
@@ -136,7 +136,7 @@ def describe(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return text if isinstance(error, FlatspeedError) else f"{type(error).__name__}: {text[:500]}".removesuffix(": ")
 
-
+# %% ../../nbs/runner/job.ipynb #5b56e6d9
 def run_job(job: Job) -> Outcome:
     "Finish one run. Only a fault of the store itself is raised; any other is this run's alone, and is not cached."
     run, state, cause = RunFolder(job.store, job.key), "done", ""

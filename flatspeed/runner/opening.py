@@ -29,7 +29,7 @@ from ..store.folder import Record, find_run, open_store
 
 Opened = tuple[nn.Module, Source, Task | LossFn | None]  # A task, which holds its loss, if one was named.
 
-# %% ../../nbs/runner/opening.ipynb #7b13b4ca
+# %% ../../nbs/runner/opening.ipynb #37f7251d
 def load_weights(net: nn.Module, data: bytes, origin: object) -> None:
     "Load a saved state dict, or a checkpoint that holds one. Only tensors are read: no code runs."
     try:
@@ -46,7 +46,7 @@ def load_weights(net: nn.Module, data: bytes, origin: object) -> None:
     except (RuntimeError, TypeError) as error:
         raise FlatspeedError(f"{origin} does not fit the model: {' '.join(str(error).split())[:300]}") from error
 
-
+# %% ../../nbs/runner/opening.ipynb #9ba5c182
 def _open(
     spec: Spec, weights: bytes | None, origin: object, device: str | None, result: Record | None = None
 ) -> Opened:
@@ -67,7 +67,7 @@ def _open(
     loss_fn = loss_fn.to(where) if isinstance(loss_fn, nn.Module) else loss_fn
     return model, source, infer_task(model, source, make_task(spec, links), loss_fn) if spec.task else loss_fn
 
-
+# %% ../../nbs/runner/opening.ipynb #1863fbf7
 def open_model(
     model: str,
     data: str,

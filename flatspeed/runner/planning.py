@@ -25,12 +25,12 @@ from ..spec import Spec, run_key
 from ..store.files import Damaged
 from ..store.folder import RunFolder, open_store
 
-# %% ../../nbs/runner/planning.ipynb #0c898e2f
+# %% ../../nbs/runner/planning.ipynb #1ae47b7a
 def _read(spec: Spec, links: Links) -> Examples:
     with running(links.own[spec.data], spec.data) if spec.data in links.own else contextlib.nullcontext():
         return Examples(spec, links)
 
-
+# %% ../../nbs/runner/planning.ipynb #18bf07a9
 def plan_jobs(
     specs: Spec | Iterable[Spec],
     store: str | os.PathLike[str],

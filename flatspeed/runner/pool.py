@@ -48,7 +48,7 @@ def serve() -> None:
         answers.write(answer)
         answers.flush()
 
-# %% ../../nbs/runner/pool.ipynb #3eefaa07
+# %% ../../nbs/runner/pool.ipynb #c607b279
 _START = "import sys; sys.path[:] = {path!r}; from flatspeed.runner.pool import serve; serve()"
 _TUNING = {
     **dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
@@ -58,7 +58,7 @@ _TUNING = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
-
+# %% ../../nbs/runner/pool.ipynb #91ac24c4
 class _Worker:
     "One process, started when it is first needed and again after it dies."
 
@@ -100,7 +100,7 @@ class _Worker:
         if self.process is not None:
             _end(self.process)
 
-
+# %% ../../nbs/runner/pool.ipynb #7da24740
 def _end(process: "subprocess.Popen[bytes]") -> int:
     process.kill()
     for pipe in (process.stdin, process.stdout):

@@ -19,7 +19,7 @@ import pandas as pd
 import flatspeed
 from ..store.folder import RunFolder, open_store
 
-# %% ../../nbs/runner/provenance.ipynb #40da37fc
+# %% ../../nbs/runner/provenance.ipynb #b9acbaf4
 def _commit() -> str:
     "The commit of the checkout that the package is imported from; '+' marks uncommitted changes to the package."
     root = Path(flatspeed.__file__).parents[1]
@@ -53,7 +53,7 @@ def machine() -> dict[str, Any]:
         "hardware": f"{_processor()}, {os.cpu_count()} cores",
     }
 
-
+# %% ../../nbs/runner/provenance.ipynb #8cb1b7ba
 def provenance(runs: pd.DataFrame | None = None, store: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     "What trained `runs`, as recorded in `store` (or else this process), with their number and their core-hours."
     record = dict(machine())

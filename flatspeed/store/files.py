@@ -62,7 +62,7 @@ def sha256(data: bytes) -> str:
     "The checksum of `data`, in hexadecimal."
     return hashlib.sha256(data).hexdigest()
 
-# %% ../../nbs/store/files.ipynb #469ae752
+# %% ../../nbs/store/files.ipynb #381e2cef
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(each) for name, each in value.items()}
@@ -90,7 +90,7 @@ def read_bytes(path: Path) -> bytes | None:
     except OSError as error:
         raise StoreError(f"Cannot read {path}: {error.strerror}. Check its permissions and its disk.") from error
 
-
+# %% ../../nbs/store/files.ipynb #fd7dce07
 def read_record(path: Path) -> dict[str, Any] | None:
     "A record's content, or None if there is no such file."
     if (data := read_bytes(path)) is None:
