@@ -110,6 +110,18 @@ def test_sharpness_on_50_000_examples_is_cheap_and_steady():
     assert 0 < np.ptp(stds) / np.mean(stds) < 0.03
 
 
+def test_a_small_convolutional_network_gets_the_same_level_from_half_batches():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(1, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(400, 1, 8, 8)
+    model[0].bias.data.zero_()
+    data, options = (x, model(x).argmax(1)), {"measures": "pac_bayes_std", "budget": 40_000}
+    halves = fs.measure(model, data, **options)
+    model.register_forward_hook(lambda *_: None)  # A model with hooks is run one draw at a time.
+    whole = fs.measure(model, data, **options)
+    se = math.hypot(halves.pac_bayes_std_se, whole.pac_bayes_std_se)
+    assert 0 < abs(halves.pac_bayes_std - whole.pac_bayes_std) < 3 * se < 0.25 * whole.pac_bayes_std
+
+
 def test_the_bound_on_passes_holds_for_the_noisiest_model():
     model, x, y = linear(2, examples=50_000, flipped=4_000)
     forwarded = []

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .errors import FlatspeedError, real, whole
 
-# %% ../../nbs/core/sums.ipynb #82effce0
+# %% ../../nbs/core/sums.ipynb #d63b0d5f
 def as_curve(losses: ArrayLike) -> NDArray[np.float64]:
     "`losses` as a vector of floats. A NaN is kept: it means that the run diverged, and makes its sums NaN."
     try:
@@ -27,7 +27,7 @@ def _total(curve: NDArray[np.float64], weights: ArrayLike = 1.0) -> float:
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.multiply(curve, weights).sum())
 
-
+# %% ../../nbs/core/sums.ipynb #a6e3812a
 def sotl(losses: ArrayLike) -> float:
     "Sum of the training losses."
     return _total(as_curve(losses))

@@ -23,13 +23,7 @@ from .subject import Subject
 
 Array = NDArray[np.float64]
 
-# %% ../../nbs/measures/draws.ipynb #ba8d87c6
-def _side_by_side(column: Tensor, draws: int) -> Tensor:
-    "A batch for each draw, on a new first axis."
-    column = column.unflatten(0, (draws, -1))
-    return column.permute(1, 3, 4, 0, 2).contiguous().permute(3, 0, 4, 1, 2) if column.ndim == 5 else column
-
-
+# %% ../../nbs/measures/draws.ipynb #58c983a3
 def _together(subject: Subject, points: Tensor, batch: Batch, kinds: Sequence[str]) -> tuple[Tensor, Tensor]:
     "The output and the scores for each row of `points`, on its own part of `batch`."
 
@@ -38,19 +32,19 @@ def _together(subject: Subject, points: Tensor, batch: Batch, kinds: Sequence[st
         return output, torch.stack([subject.score(kind, output, targets) for kind in kinds])
 
     weights = dict(zip(subject.weights, subject.split(points), strict=True))
-    inputs = each(batch[0], lambda column: _side_by_side(column, len(points)))
+    inputs = each(batch[0], lambda column: column.unflatten(0, (len(points), -1)))
     found: tuple[Tensor, Tensor] = vmap(one)(weights, inputs, batch[1].unflatten(0, (len(points), -1)))
     return found
 
-# %% ../../nbs/measures/draws.ipynb #22f4f751
-CPU_WORK, GPU_WORK = 2**24, 2**32  # Multiply-adds in a pass. A processor's activations must stay in its cache.
+# %% ../../nbs/measures/draws.ipynb #b7ad2993
+CPU_WORK, GPU_WORK = 2**26, 2**33  # Multiply-adds in a pass.
 
 
 def _width(subject: Subject, kinds: Sequence[str]) -> int:
     "How many draws share a pass."
     work = CPU_WORK if subject.device.type == "cpu" else GPU_WORK
-    width = min(32, int(work // (subject.cost * max(subject.batch_size, 64))))
-    if width < 4 or any(module._forward_hooks for module in subject.model.modules()):
+    width = min(32, int(work / (subject.cost * max(subject.batch_size, 64))))
+    if width < 16 or any(module._forward_hooks for module in subject.model.modules()):
         return 1
     twice = torch.arange(subject.batch_size).repeat(2).to(subject.source.device)
     point = subject.centre + 0.01 * subject.centre.cos()
@@ -65,7 +59,7 @@ def _width(subject: Subject, kinds: Sequence[str]) -> int:
     except Exception:  # If the fault is the model's own, the plain pass will show it.
         return 1
 
-# %% ../../nbs/measures/draws.ipynb #0ace342a
+# %% ../../nbs/measures/draws.ipynb #ce982d00
 class Draws(NamedTuple):
     "Scores by draw, noise level and kind, and what each draw's batch weighs, by draw and kind."
 
@@ -73,32 +67,49 @@ class Draws(NamedTuple):
     weights: Array
 
 
+def _in_turn(subject: Subject, stds: Sequence[float], kinds: Sequence[str], direction: Tensor, batch: Batch) -> Tensor:
+    "One draw's scores, by level and kind."
+    scores = []
+    for std in stds:
+        subject.place(direction, std)
+        output = subject.output(batch)
+        scores.append(torch.stack([subject.score(kind, output, batch[1]) for kind in kinds]))
+    return torch.stack(scores)
+
+
+def _at_once(subject: Subject, stds: Sequence[float], kinds: Sequence[str], directions: Tensor, batch: Batch) -> Tensor:
+    "Several draws' scores, by draw, level and kind."
+    points = torch.cat([subject.centre.add(directions, alpha=std) for std in stds])
+    repeated = each(batch[0], lambda column: torch.cat([column] * len(stds))), torch.cat([batch[1]] * len(stds))
+    subject.spend(repeated[1])
+    return _together(subject, points, repeated, kinds)[1].unflatten(0, (len(stds), -1)).transpose(0, 1)
+
+# %% ../../nbs/measures/draws.ipynb #6d34eb0f
 class Drawer:
     "Draws of the 'loss', the 'error' or both. The noise on each weight is multiplied by `scale`."
 
     def __init__(self, subject: Subject, kinds: Sequence[str], scale: Tensor | None = None) -> None:
         self.subject, self.kinds, self.scale, self.width = subject, kinds, scale, _width(subject, kinds)
 
+    def _direction(self) -> Tensor:
+        return self.subject.gaussian() if self.scale is None else self.subject.gaussian().mul_(self.scale)
+
     def _pass(self, stds: Sequence[float], count: int) -> tuple[Tensor, Tensor]:
-        subject, scores = self.subject, []
-        directions = torch.stack([subject.gaussian() for _ in range(count)]) if count > 1 else subject.gaussian()
-        directions = directions if self.scale is None else directions.mul_(self.scale)
-        batch = subject.take(torch.cat([subject.rows() for _ in range(count)])) if count > 1 else subject.batch()
-        for std in stds:
-            if count > 1:
-                subject.spend(batch[1])
-                scores.append(_together(subject, subject.centre.add(directions, alpha=std), batch, self.kinds)[1])
-            else:
-                subject.place(directions, std)
-                output = subject.output(batch)
-                scores.append(torch.stack([subject.score(kind, output, batch[1]) for kind in self.kinds])[None])
-        parts = [batch[1]] if count == 1 else batch[1].chunk(count)
-        weights = [subject.task.divisor(kind, part).float() for part in parts for kind in self.kinds]
-        return torch.stack(scores, 1), torch.stack(weights).view(count, -1)
+        subject = self.subject
+        if self.width == 1:
+            scores = _in_turn(subject, stds, self.kinds, self._direction(), batch := subject.batch())[None]
+        else:
+            directions = torch.stack([self._direction() for _ in range(count)])
+            batch = subject.take(torch.cat([subject.rows() for _ in range(count)]))
+            scores = _at_once(subject, stds, self.kinds, directions, batch)
+        parts = batch[1].chunk(count)[: 1 if subject.even else count]
+        weights = torch.stack([subject.task.divisor(kind, part).float() for part in parts for kind in self.kinds])
+        return scores, weights.view(len(parts), -1).expand(count, -1)
 
     def __call__(self, stds: Sequence[float], count: int) -> Draws:
         "`count` draws. A draw's levels share its direction and its batch."
-        passes = [self._pass(stds, min(self.width, count - done)) for done in range(0, count, self.width)]
+        most = max(1, self.width // len(stds))
+        passes = [self._pass(stds, min(most, count - done)) for done in range(0, count, most)]
         scores, weights = (torch.cat(parts).cpu().double().numpy() for parts in zip(*passes, strict=True))
         return Draws(np.where(weights[:, None] > 0, scores, 0), weights)
 

@@ -71,12 +71,12 @@ def _fit(rounds: Sequence[Round], target: float) -> Root:
     relative_se = se / float(height * shape.mean() * power) if settled else math.inf
     return Root(last + min(max(step, -LONGEST_STEP), LONGEST_STEP), relative_se, target * steering)
 
-# %% ../../nbs/measures/pac_bayes.ipynb #c1ed996d
+# %% ../../nbs/measures/pac_bayes.ipynb #c10008c7
 def find_root(sample: Sampler, target: float, start: float, left: Callable[[], int], draws: int = 8) -> Root:
     "Where the mean score equals `target`. `left()` more scores may be drawn, `draws` for each pair."
     root = Root(_bracket(sample, target, start, draws), math.inf, math.nan)
     rounds: list[Round] = []
-    while (pairs := min(2 + len(rounds) ** 2, 32, left() // (draws + 2))) >= 2:
+    while (pairs := min(2 + len(rounds) ** 2, 256 // draws, left() // (draws + 2))) >= 2:
         std = math.exp(root.level)
         flanks = sample([std * math.exp(-FLANK), std * math.exp(FLANK)], pairs)
         rounds.append(Round(root.level, sample([std], draws * pairs)[:, 0], flanks))
@@ -107,21 +107,24 @@ def _own_score(subject: Subject, kind: str, most: int) -> _Own:
         raise Undefined("The model's loss is not finite, even without noise.")
     return _Own(score, se, float(weights.mean()))
 
-# %% ../../nbs/measures/pac_bayes.ipynb #d0813b9d
+# %% ../../nbs/measures/pac_bayes.ipynb #b9a50add
 def _levelled(scores: Array, shares: Array, target: float) -> Array:
     return target + shares * (scores - target)
 
 
 def _error_root(subject: Subject, target: float, own: _Own, scale: torch.Tensor | None, typical: float) -> Root:
-    drawer = Drawer(subject, ["error"], scale)
+    drawer, weight, draws = Drawer(subject, ["error"], scale), own.weight, 8
+    if drawer.width > 1 and subject.cost > 4 * len(subject.centre) and subject.batch_size % 2 == 0:
+        subject.shrink(subject.batch_size // 2)
+        drawer.width, weight, draws = 64, weight / 2, 32
 
     def sample(stds: Sequence[float], count: int) -> Array:
         if stds[0] > max(32 * typical, 2):  # Further on, only overflow could raise the error.
             raise Undefined(f"The error stays below {target:.3g} even under noise that swamps the weights.")
         scores, weights = drawer(stds, count)
-        return _levelled(scores[:, :, 0], weights / own.weight, target)
+        return _levelled(scores[:, :, 0], weights / weight, target)
 
-    return find_root(sample, target, typical / 4, lambda: (subject.budget - subject.spent) // subject.batch_size)
+    return find_root(sample, target, typical / 4, lambda: (subject.budget - subject.spent) // subject.batch_size, draws)
 
 # %% ../../nbs/measures/pac_bayes.ipynb #ff1d7a09
 def _rise_root(subject: Subject, target: float, own: _Own, scale: torch.Tensor | None, typical: float) -> Root:
@@ -166,7 +169,7 @@ def pac_bayes(subject: Subject, threshold: float, *, relative: bool = False, mag
     se = math.hypot(root.se, own.se / root.slope) if in_target else root.se
     return Reading(_values(root.level, se), LOSS_FOR_ERROR if by_loss else "")
 
-# %% ../../nbs/measures/pac_bayes.ipynb #f35d2b6f
+# %% ../../nbs/measures/pac_bayes.ipynb #400afa00
 WORK = 4e12  # The most multiply-adds in a default budget.
 
 
@@ -181,7 +184,7 @@ def loss_sharpness(subject: Subject, threshold: float) -> Reading:
     if not subject.own_budget:
         two, many = (_size(subject.take(torch.arange(min(size, len(subject.source))))) for size in (2, 16))
         subject.budget = min(subject.budget, max(FEWEST_BATCHES, int(WORK / (subject.cost * many / two))))
-        subject.batch_size = min(subject.batch_size, subject.budget // FEWEST_BATCHES)
+        subject.shrink(subject.budget // FEWEST_BATCHES)
     subject.bar.total = subject.budget
     own = _own_score(subject, "loss", 2 * subject.batch_size)
     root = _rise_root(subject, threshold, own, None, _typical(subject))

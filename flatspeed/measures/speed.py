@@ -13,15 +13,16 @@ from numpy.typing import ArrayLike
 from ..core.errors import FlatspeedError, warn
 from ..core.sums import as_curve, sotl, sotl_e, tse_ema, tse_ema_late
 
-# %% ../../nbs/measures/speed.ipynb #e820ff59
+# %% ../../nbs/measures/speed.ipynb #bcc076ae
 def training_speed(losses: ArrayLike, *, last: int = 50, decay: float = 0.95, late: bool = False) -> pd.Series:
     """How fast a run trained, from its training loss at each epoch. Smaller is faster.
 
     Args:
         losses: One loss per epoch, in order.
         last: How many final epochs `sotl_e` covers. A shorter run is covered whole.
-        decay: In `tse_ema`, each epoch's weight relative to the one before.
-        late: Add `tse_ema_late`, the estimator of Ru et al. 2021, in which the last epoch weighs most.
+        decay: In `tse_ema`, each epoch's weight relative to the one before; in `tse_ema_late`, to the one after.
+        late: Add `tse_ema_late`, in which the last epoch weighs most. It has the form of Ru et al. 2021, whose code
+            uses a decay of 0.1: for their value, pass `decay=0.1` and multiply by 0.9.
 
     Returns:
         A Series: `sotl` (the sum), `sotl_e` and `tse_ema`. If a loss is not finite all are NaN, with a warning, and

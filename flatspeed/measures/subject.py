@@ -6,7 +6,7 @@
 __all__ = ['FEWEST', 'MOST', 'FEWEST_BATCHES', 'CHEAP', 'default_budget', 'Subject', 'set_apart', 'examine', 'Reading',
            'Undefined']
 
-# %% ../../nbs/measures/subject.ipynb #6bfaa072
+# %% ../../nbs/measures/subject.ipynb #76f07cfd
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ from ..core.errors import FlatspeedError, whole
 from ..core.evaluation import forward, mover, source_for
 from ..core.inference import infer_task
 from ..core.losses import LossFn
+from ..core.processor import kept_memory
 from ..core.progress import progress_bar
 from ..core.seeds import generator, seeded
 from ..core.sources import Batch, Source, Tensors
@@ -91,7 +92,7 @@ class _Movable:
         "A fresh standard normal direction."
         return torch.empty_like(self.centre).normal_(generator=self.noise)
 
-# %% ../../nbs/measures/subject.ipynb #c63f1a3f
+# %% ../../nbs/measures/subject.ipynb #40f00831
 class _Supplied(_Movable):
     "With a seeded supply of examples."
 
@@ -114,6 +115,10 @@ class _Supplied(_Movable):
             self._queue = list(rows[: len(rows) - len(rows) % self.batch_size].split(self.batch_size))
         return self._queue.pop()
 
+    def shrink(self, size: int) -> None:
+        "Make the batches from now on no larger than `size`."
+        self.batch_size, self._queue = min(size, self.batch_size), []
+
     def covered_by(self, most: int) -> bool:
         "Whether `sample(most)` is all that there is: every example, of data that is not augmented at random."
         if len(self.source) > most:
@@ -123,7 +128,7 @@ class _Supplied(_Movable):
             return torch.equal(first, second)
         return all(torch.equal(first[name], second[name]) for name in first)  # type: ignore[index]
 
-# %% ../../nbs/measures/subject.ipynb #06008752
+# %% ../../nbs/measures/subject.ipynb #bff00dcc
 _NOTHING = "Every label of the examples drawn is one to ignore, so nothing counts. Check how labels are masked."
 
 
@@ -131,7 +136,7 @@ class _Tasked(_Supplied):
     "With a task."
 
     task: Task
-    all_count = False
+    even = False  # Whether all batches of one size are known to weigh the same.
 
     def weight(self, batch: Batch, kind: str = "loss") -> float:
         "What the batch's mean 'loss' or 'error' weighs among other batches'."
@@ -145,7 +150,7 @@ class _Tasked(_Supplied):
         "The next batch at random."
         for _ in range(2 * len(self.source) // self.batch_size + 32):
             batch = self.take(self.rows())
-            if self.all_count or self.weight(batch):
+            if self.even or self.weight(batch):
                 return batch
         raise FlatspeedError(_NOTHING)
 
@@ -158,13 +163,13 @@ class _Tasked(_Supplied):
         for index, part in enumerate(rows.tensor_split(math.ceil(len(rows) / self.batch_size))):
             with seeded(self.seed, "measure", "sample", index):
                 batch = self.move(self.source.take(part.to(self.source.device), views))
-            if self.all_count or self.weight(batch):
+            if self.even or self.weight(batch):
                 empty = False
                 yield batch
         if empty:
             raise FlatspeedError(_NOTHING)
 
-# %% ../../nbs/measures/subject.ipynb #7a70d9f9
+# %% ../../nbs/measures/subject.ipynb #3513b2b8
 class Subject(_Tasked):
     "What a measure works on. It counts the examples that are `spent`, of its `budget`."
 
@@ -177,7 +182,10 @@ class Subject(_Tasked):
         if isinstance(self.source, Tensors):
             self.task.check(self._first, self.source.y)
             truths = self.task.truths(self.source.y)
-            self.all_count = bool(self.task.counted(truths).all() and self.task.weights(truths).all())
+            if not self.task.counted(truths).any():
+                raise FlatspeedError(_NOTHING)
+            weights = self.task.weights(truths)
+            self.even = bool(self.task.counted(truths).all() and weights.min() == weights.max() > 0)
 
     @cached_property
     def fault(self) -> str:
@@ -215,7 +223,7 @@ def set_apart(model: nn.Module, seed: int) -> Iterator[None]:
     ):
         yield
 
-# %% ../../nbs/measures/subject.ipynb #460a13df
+# %% ../../nbs/measures/subject.ipynb #b5aaff20
 @contextmanager
 def examine(
     model: nn.Module,
@@ -232,7 +240,7 @@ def examine(
     "A fresh `Subject`, with gradients off. `progress` is the label of its bar."
     batch_size = whole("batch_size", batch_size, least=1)
     budget = None if budget is None else whole("budget", budget, least=FEWEST_BATCHES * batch_size)
-    with set_apart(model, seed), torch.no_grad(), progress_bar(progress, unit=" examples") as bar:
+    with set_apart(model, seed), torch.no_grad(), kept_memory(), progress_bar(progress, unit=" examples") as bar:
         subject = Subject(model, parameters, seed, data, batch_size)
         subject.settle(task, loss_fn, budget, batch_size, bar)
         yield subject

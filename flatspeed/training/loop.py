@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'fit']
 
-# %% ../../nbs/training/loop.ipynb #8cd6f8d1
+# %% ../../nbs/training/loop.ipynb #002a7dd8
 import functools
 import itertools
 import math
@@ -24,14 +24,13 @@ from ..core.errors import FlatspeedError, real, whole
 from ..core.evaluation import eval_mode, mover, outputs, source_for
 from ..core.inference import infer_task
 from ..core.losses import LossFn
+from ..core.processor import kept_memory, without_subnormals
 from ..core.progress import progress_bar
 from ..core.seeds import derive, generator, seeded
 from ..core.sources import Batch, Inputs, Source
 from ..core.tasks import Task, TaskLike
 from .gradients import Gradient, Replayed, computing_in, multiplying_in
-from .memory import kept_memory
 from .scoring import score
-from .subnormals import without_subnormals
 
 COLUMNS = ["epoch", "grad_evals", "batch_loss", "train_loss", "train_error", "test_error", "seconds"]
 

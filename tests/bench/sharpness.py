@@ -64,7 +64,7 @@ def _row(tolerance, target, baseline):
     weights = sum(weight.numel() for weight in model.parameters())
     return Row(
         baseline=lambda: bisection(model, x, y, tolerance),
-        flatspeed=lambda: fs.measure(model, (x, y), measures="pac_bayes_sharpness").pac_bayes_std,
+        flatspeed=lambda: fs.measure(model, (x, y), measures="pac_bayes_sharpness", progress=False).pac_bayes_std,
         agree=agree,
         target=target,
         note=f"A net of {weights:,} weights on {IMAGES:,} noisy 8x8 digits. "
@@ -79,7 +79,7 @@ def sharpness():
 
 
 def sharpness_early_stop():
-    return _row(0.01, None, "stopped once the error is within 0.01 of the threshold")
+    return _row(0.01, 10, "stopped once the error is within 0.01 of the threshold")
 
 
 ROWS = {"sharpness": sharpness, "sharpness-early-stop": sharpness_early_stop}
