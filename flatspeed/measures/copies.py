@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Globs', 'choose_weights', 'working_copy', 'fault_of']
 
-# %% ../../nbs/measures/copies.ipynb #961b2bc2
+# %% ../../nbs/measures/copies.ipynb #0cbf3e10
 import copy
 import pickle
 from collections.abc import Collection, Iterable
@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..core.errors import FlatspeedError, warn
 
@@ -47,7 +48,7 @@ def choose_weights(model: nn.Module, parameters: Globs = None) -> dict[str, nn.P
         chosen |= matched
     return {name: weight for name, weight in floating.items() if id(weight) in chosen}
 
-# %% ../../nbs/measures/copies.ipynb #1b966859
+# %% ../../nbs/measures/copies.ipynb #e0bcd565
 def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
     "`deepcopy` shares functions, so `self.f = lambda x: self.layer(x)` would go on using the original's layer."
     cells = list(function.__closure__ or ())
@@ -61,10 +62,20 @@ def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
     twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, function.__dict__
     return twin
 
+# %% ../../nbs/measures/copies.ipynb #6d96863b
+class _Detaching(TorchFunctionMode):
+    "`deepcopy` refuses tensors that belong to a graph, such as an activation or a list of losses that a module keeps."
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
 
 def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     try:
-        twin = copy.deepcopy(model, memo)
+        with _Detaching():
+            twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         reason = str(error).partition("\n")[0]
         raise FlatspeedError(f"Measures need a copy of the model, but copy.deepcopy failed ({reason}).") from error
@@ -75,7 +86,7 @@ def _copied(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
         vars(module).update({name: _rebound(function, memo) for name, function in functions.items()})
     return twin
 
-# %% ../../nbs/measures/copies.ipynb #4bf72ca5
+# %% ../../nbs/measures/copies.ipynb #0e14ab9d
 def working_copy(model: nn.Module, *, widen: bool = True, moving: Collection[str] | None = None) -> nn.Module:
     """A copy in evaluation mode, without gradients, in at least float32 if `widen`. Tied weights stay tied.
 
@@ -84,9 +95,7 @@ def working_copy(model: nn.Module, *, widen: bool = True, moving: Collection[str
     model = getattr(model, "_orig_mod", model)  # A copy of a compiled model would be compiled again.
     if any(nn.parameter.is_lazy(weight) or weight.is_meta for weight in model.parameters()):
         raise FlatspeedError("The model has weights with no values yet. Load them, or call a lazy model once.")
-    # `deepcopy` refuses tensors that belong to a graph, such as an activation that a layer has kept.
-    kept = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
-    memo: dict[int, Any] = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
+    memo: dict[int, Any] = {}
     for name, weight in model.named_parameters():
         if moving is not None and name not in moving and type(weight) is nn.Parameter and not weight.is_inference():
             memo[id(weight)] = nn.Parameter(weight.detach(), requires_grad=False)

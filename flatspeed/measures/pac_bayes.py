@@ -169,8 +169,8 @@ def pac_bayes(subject: Subject, threshold: float, *, relative: bool = False, mag
     se = math.hypot(root.se, own.se / root.slope) if in_target else root.se
     return Reading(_values(root.level, se), LOSS_FOR_ERROR if by_loss else "")
 
-# %% ../../nbs/measures/pac_bayes.ipynb #400afa00
-WORK = 4e12  # The most multiply-adds in a default budget.
+# %% ../../nbs/measures/pac_bayes.ipynb #d1ed98fa
+WORK = 2e12  # The most multiply-adds in a default budget.
 
 
 def _size(batch: Batch) -> float:
