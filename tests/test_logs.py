@@ -387,6 +387,7 @@ def test_several_metrics_on_the_command_line(tmp_path, capsys, options, total):
     "line",
     [
         "step {n}: loss {x}",
+        "step\xa0{n}: loss\xa0{x}",
         "step:{n}/3 train_loss:{x} time:5ms\nstep:{n}/3 val_loss:9.0",
         '[2020-01-01 00:00:00,000][train_inner][INFO] - {{"epoch": 1, "loss": "{x}", "num_updates": "{n}"}}',
         "Epoch [{n}/3], Loss: {x}, Val Loss: 9",
@@ -446,7 +447,9 @@ def test_different_losses_get_a_warning(tmp_path):
         fs.rank(tmp_path)
 
 
-@pytest.mark.parametrize("labels", [("train", "val"), ("Train set", "Test set"), ("fit", "validation")])
+@pytest.mark.parametrize(
+    "labels", [("train", "val"), ("Train set", "Test set"), ("fit", "validation"), ("train", "ema")]
+)
 @pytest.mark.parametrize("metric", [None, "loss"])
 def test_a_split_column_gives_the_training_rows(labels, metric):
     table = pd.DataFrame({"step": [1, 1, 2, 2], "split": labels * 2, "loss": [4, 1, 2, 1], "f1": [None, 0.5] * 2})

@@ -6,15 +6,16 @@
 __all__ = ['STEPS', 'CALLS', 'BATCHES', 'EPOCHS', 'RUNS', 'TAGS', 'PHASES', 'TRAINING', 'HELD_OUT', 'LOSSES', 'words', 'called',
            'gradient_norms', 'NoCurve', 'listing', 'qualifiers', 'choose_metrics']
 
-# %% ../../nbs/logs/names.ipynb #d6b33f65
+# %% ../../nbs/logs/names.ipynb #e9275b39
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from unicodedata import normalize
 
 from ..core.errors import FlatspeedError
 from ..tables.columns import find_column
 
-# %% ../../nbs/logs/names.ipynb #6f46cf29
+# %% ../../nbs/logs/names.ipynb #9b10c2b2
 STEPS = ("global step", "step", "steps", "current steps", "num updates", "iteration", "iter")
 CALLS = "_step"  # W&B's count of the calls of `log`.
 BATCHES = ("batch", "batch idx", "batch index")
@@ -29,7 +30,7 @@ HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "testing
 @lru_cache(maxsize=2**14)
 def words(name: str) -> tuple[str, ...]:
     "The words and numbers of `name`, in lower case."
-    return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return tuple(re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", normalize("NFKC", name)).casefold()))
 
 
 def called(columns: Iterable[str], names: Sequence[str]) -> list[str]:

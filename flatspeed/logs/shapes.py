@@ -52,14 +52,14 @@ def _rows(cells: Cells, mask: Column) -> Cells:
 def _points(cells: Cells) -> dict[str, int]:
     return {name: len(column) - column.null_count for name, column in cells.items()}
 
-# %% ../../nbs/logs/shapes.ipynb #d6a69661
+# %% ../../nbs/logs/shapes.ipynb #5dfb8b6b
 def _by_phase(cells: Cells, options: Options) -> tuple[Cells, Cells]:
     "The rows of training and the others, or twice all rows."
     for name in (name for name in called(cells, names.PHASES) if name not in options.runs):
         said = {label: set(words(str(label))) for label in cells[name].unique().to_pylist()}
         keep = [label for label in said if said[label] & names.TRAINING and not said[label] & names.HELD_OUT]
         keep = keep or [label for label in said if not said[label] & names.HELD_OUT]
-        if keep and any(said[label] & (names.TRAINING | names.HELD_OUT) for label in said.keys() - keep):
+        if keep and any(each & names.HELD_OUT or each in ({"train"}, {"training"}) for each in said.values()):
             training = pc.is_in(cells[name], pa.array(keep, cells[name].type))
             return _rows(cells, training), _rows(cells, pc.invert(training))
     return cells, cells

@@ -5,37 +5,39 @@
 # %% auto #0
 __all__ = ['wanted', 'read_printed']
 
-# %% ../../nbs/logs/text.ipynb #ca6f62ff
+# %% ../../nbs/logs/text.ipynb #7c85de43
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 from .names import BATCHES, EPOCHS, HELD_OUT, STEPS, TRAINING, words
 from ..tables.numerals import Cells
 from ..tables.records import read_json
 
-# %% ../../nbs/logs/text.ipynb #9a192386
-_WORD = r"[^\W\d][\w/@.-]*+"
+# %% ../../nbs/logs/text.ipynb #c1c3b501
+_WORD = r"[^\W\d][\w/@.-]{0,99}+"
 _NUMBER = r"[-+−]?(?:(?:\d+(?:[.,]\d+)*(?:\.(?=e))?|\.\d+)(?:e[-+]?\d+)?%?|nan|inf(?:inity)?)"
-_LINK = r"""(?:\(\w+\))?["']?(?:\s*[:=]\s*| +)["'\[#]?\s*(?:tensor\(|np\.float\d+\()?"""
+_LINK = r"""(?:\(\w+\))?["']?(?:\s*+[:=]\s*+| ++)["'\[#]?\s*+(?:tensor\(|np\.float\d+\()?"""
 _PAIR = re.compile(rf"(?<!\w)((?:{_WORD} ){{0,2}}?{_WORD}){_LINK}((?>{_NUMBER}))(?!\w)|\[ *(\d+)/\d+", re.IGNORECASE)
 _PHASE = re.compile(rf"(?<![\w/.-])({'|'.join(TRAINING | HELD_OUT)})(?![\w/.-])", re.IGNORECASE)
 _COUNTERS = {name.replace(" ", "") for name in STEPS + BATCHES + EPOCHS}
 
 
 def _pairs(line: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+    pairs, phase, seen = dict[str, str](), "", 0
     for pair in _PAIR.finditer(line):
+        phase, seen = [phase, *_PHASE.findall(line, seen, pair.start())][-1], pair.start()
         name = (pair[1] or "batch").lower()
         if "".join(words(last := name.split()[-1])) in _COUNTERS:
             name = last
-        elif (phases := _PHASE.findall(line, 0, pair.start())) and not (TRAINING | HELD_OUT) & set(words(name)):
-            name = f"{phases[-1].lower()} {name}"
+        elif phase and not (TRAINING | HELD_OUT) & set(words(name)):
+            name = f"{phase.lower()} {name}"
         pairs.setdefault(name, pair[2] or pair[3])
     return pairs
 
-# %% ../../nbs/logs/text.ipynb #a86c799f
+# %% ../../nbs/logs/text.ipynb #b23c905c
 def wanted(metrics: Sequence[str]) -> re.Pattern[str]:
     "A pattern that finds the names of `metrics`, or of any loss, in a text."
     return re.compile("|".join(word for name in metrics for word in words(name)) or "loss", re.IGNORECASE)
@@ -44,7 +46,7 @@ def wanted(metrics: Sequence[str]) -> re.Pattern[str]:
 def read_printed(text: str, source: Path, metrics: Sequence[str]) -> Cells:
     "A row for each line of `text` that gives a value of one of `metrics`, or of any loss."
     sought, heading, rows = wanted(metrics), dict[str, str](), []
-    for line in re.sub(r"\x1b\[[\d;]*\w", "", text).split("\n"):
+    for line in re.sub(r"\x1b\[[\d;]*\w", "", normalize("NFKC", text)).split("\n"):
         pairs = _pairs(line) if sought.search(line) or re.search("(?i)epoch|step|iter", line) else {}
         if any(map(sought.search, pairs)):
             rows.append(heading | pairs)
