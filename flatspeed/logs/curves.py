@@ -21,7 +21,7 @@ from ..tables.columns import check_spelling, why_unread
 from ..tables.files import naming
 from ..tables.numerals import Cells, to_floats
 
-# %% ../../nbs/logs/curves.ipynb #3b196b76
+# %% ../../nbs/logs/curves.ipynb #fdc47750
 Vector = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
@@ -39,8 +39,9 @@ class Curve(NamedTuple):
 
 def _numbers(cells: Cells, name: str | None, *, strict: bool = False) -> tuple[Vector, Mask]:
     "A column's numbers, and which rows have one, if only NaN. Unless `strict`, a word counts as a blank."
-    column = cells[name] if name else pa.nulls(len(next(iter(cells.values()))))
-    if name and pa.types.is_string(column.type):
+    if not name:
+        return (blank := np.full(len(next(iter(cells.values()))), np.nan)), np.zeros(len(blank), bool)
+    if pa.types.is_string((column := cells[name]).type):
         column, unread = to_floats(column)
         if strict and unread.true_count:
             raise FlatspeedError(f"Column {name!r}: {why_unread(cells[name], unread)}")
@@ -58,11 +59,11 @@ def _runs(cells: Cells, options: Options) -> dict[Hashable, list[int]]:
         runs[parts[0] if len(names) == 1 else " ".join(map("{}={}".format, names, parts))] = rows[key]
     return runs or {"": list(range(len(next(iter(cells.values())))))}
 
-# %% ../../nbs/logs/curves.ipynb #74f1377c
+# %% ../../nbs/logs/curves.ipynb #42818e09
 def _counter(cells: Cells, names: Sequence[str], rows: Mask, *, moving: bool = False) -> str | None:
     for name in called(cells, names):
-        values = cells[name].filter(pa.array(rows)).drop_null()
-        if len(values) and not (moving and len(values.unique()) == 1):
+        values = cells[name].filter(pa.array(rows)).unique()
+        if len(values) - values.null_count > moving:
             return name
     return None
 

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['Row', 'HEAD', 'find_header', 'column_names', 'tidy', 'transpose', 'split_header', 'from_rows']
 
-# %% ../../nbs/tables/grids.ipynb #33126355
+# %% ../../nbs/tables/grids.ipynb #11cf4707
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,7 @@ import pyarrow.compute as pc
 from ..core.errors import FlatspeedError, warn
 from .files import check_shape
 from .formats import one_line
-from .numerals import NULL, Cells, Column, looks_numeric, matches
+from .numerals import NULL, Cells, Column, looks_numeric
 
 # %% ../../nbs/tables/grids.ipynb #e09ed26d
 Row = Sequence[str]
@@ -68,13 +67,13 @@ def column_names(header: Row) -> list[str]:
         names[name] = None
     return list(names)
 
-# %% ../../nbs/tables/grids.ipynb #f0e389d7
+# %% ../../nbs/tables/grids.ipynb #835df501
 _SUMMARY = r"(?i)^((grand )?totals?|sum|mean|average|avg|median|std|min|max):?$"
 
 
 def _cleaned(column: Column) -> Column:
     text = pc.utf8_trim_whitespace(column)
-    if pc.any(pc.starts_with(text, "'")).as_py():
+    if pc.starts_with(text, "'").true_count:
         text = pc.replace_substring_regex(text, _ESCAPED, r"\1")
     return pc.if_else(pc.equal(text, ""), NULL, text)
 
@@ -82,7 +81,7 @@ def _cleaned(column: Column) -> Column:
 def _is_summary(columns: Sequence[Column], row: int) -> bool:
     "Whether `row` sums up those above. 'mean' may also be a run's name, so the row must stand out in a second way."
     label = columns[0][row].as_py()
-    if row < 2 or not matches(columns[0][row : row + 1], _SUMMARY)[0].as_py():
+    if row < 2 or not re.match(_SUMMARY, label or ""):
         return False
     has_gap = any(not column[row].is_valid and not column[:row].null_count for column in columns)
     return has_gap or "total" in label.lower() or looks_numeric(columns[0][0].as_py() or "")
@@ -90,15 +89,18 @@ def _is_summary(columns: Sequence[Column], row: int) -> bool:
 
 def tidy(header: Row, body: Sequence[Column], source: object) -> Cells:
     "The cells under `header`, without the rows that are not data and the columns with neither name nor content."
-    columns = [_cleaned(column) for column in body]
-    filled = sum(column.is_valid().to_numpy(zero_copy_only=False).astype(np.int16) for column in columns)
-    repeats = (pc.equal(column.fill_null(""), name.strip()) for name, column in zip(header, columns, strict=True))
-    keep = (filled > 0) & ~reduce(pc.and_, repeats).to_numpy(zero_copy_only=False)
+    cells, height = _cleaned(pa.concat_arrays(body)), len(body[0])  # At once, since each call of Arrow has its price.
+    columns = [cells.slice(at * height, height) for at in range(len(body))]
+    filled = cells.is_valid().to_numpy(zero_copy_only=False).reshape(len(body), height).sum(axis=0)
+    repeats = filled > 0
+    for name, column in zip(header, columns, strict=True):
+        repeats &= repeats.any() and pc.equal(column.fill_null(""), name.strip()).to_numpy(zero_copy_only=False)
+    keep = (filled > 0) & ~repeats
     first = pc.coalesce(*columns)
     lone = np.flatnonzero(keep & (filled == 1)) if np.any(filled > 1) else np.arange(0)
-    notes = [row for row, cell in zip(lone, first.take(lone).to_pylist(), strict=True) if not looks_numeric(cell)]
+    notes = [row for row in lone if not looks_numeric(first[row].as_py())]
     keep[notes] = False
-    kept, rows = [column.filter(keep) for column in columns], np.flatnonzero(keep)
+    kept, rows = columns if keep.all() else [column.filter(keep) for column in columns], np.flatnonzero(keep)
     end = len(rows)
     while end and _is_summary(kept, end - 1):
         end -= 1

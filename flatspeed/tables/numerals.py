@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from ..core.errors import warn
 
-# %% ../../nbs/tables/numerals.ipynb #e06dc5cd
+# %% ../../nbs/tables/numerals.ipynb #398f91c3
 Column: TypeAlias = pa.Array
 Cells = dict[str, Column]
 
@@ -48,8 +48,8 @@ def without_missing(column: Column) -> Column:
 
 def _cast(column: Column) -> Column | None:
     try:
-        pc.cast(column[:100], pa.float64())  # Arrow is slow to fail on a long column of words.
-        return pc.cast(column, pa.float64())
+        head = pc.cast(column[:100], pa.float64())  # Arrow is slow to fail on a long column of words.
+        return head if len(head) == len(column) else pc.cast(column, pa.float64())
     except pa.ArrowInvalid:
         return None
 
