@@ -87,7 +87,7 @@ def find_root(sample: Sampler, target: float, start: float, left: Callable[[], i
         raise Undefined("The draws do not show where the threshold is crossed. Raise budget, or change threshold.")
     return root
 
-# %% ../../nbs/measures/pac_bayes.ipynb #7a3b079f
+# %% ../../nbs/measures/pac_bayes.ipynb #81ba240b
 class _Own(NamedTuple):
     score: float
     se: float
@@ -100,12 +100,15 @@ def _own_score(subject: Subject, kind: str, most: int) -> _Own:
     exact = subject.covered_by(most)
     count = max(2, most // subject.batch_size)
     batches = subject.sample(most) if exact else (subject.batch() for _ in range(count))
-    found = [(subject.score(kind, subject.output(batch), batch[1]), subject.weight(batch, kind)) for batch in batches]
-    scores, weights = np.array(torch.stack([score for score, _ in found]).tolist()), np.array([w for _, w in found])
+    found = [
+        (float(subject.score(kind, subject.output(batch), batch[1])), subject.weight(batch, kind), len(batch[1]))
+        for batch in batches
+    ]
+    scores, weights, sizes = np.array(found).T
     score, se = (float(np.average(scores, weights=weights)), 0.0) if exact else mean_and_se(scores, weights)
     if not math.isfinite(score):
         raise Undefined("The model's loss is not finite, even without noise.")
-    return _Own(score, se, float(weights.mean()))
+    return _Own(score, se, float(weights.sum() / sizes.sum()) * subject.batch_size)
 
 # %% ../../nbs/measures/pac_bayes.ipynb #b9a50add
 def _levelled(scores: Array, shares: Array, target: float) -> Array:
