@@ -94,6 +94,17 @@ def test_labels_that_are_already_shifted_stay_and_doubtful_ones_are_refused():
         own(model, (x, (x + 5) % 12))
 
 
+def test_an_encoder_decoder_needs_its_decoders_inputs():
+    transformers, batch = pytest.importorskip("transformers"), gpt2()[1]
+    config = transformers.T5Config(vocab_size=12, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    with pytest.raises(fs.FlatspeedError, match="DataCollatorForSeq2Seq"):
+        own(model, batch)
+    whole = batch | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(batch["labels"])}
+    with pytest.warns(fs.FlatspeedWarning, match="to copy them"):
+        assert own(model, whole)[:2] == near("classification", model(**batch).loss)[:2]
+
+
 def test_a_plain_model_that_would_learn_to_copy_is_noticed():
     torch.manual_seed(0)
     model, tokens = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5)), torch.randint(5, (16, 6))

@@ -79,7 +79,7 @@ def _axes(found: _Evidence, names: list[str]) -> list[str]:
 
     return [name for name in names if taken(name)] or names
 
-# %% ../../nbs/core/inference.ipynb #db0e708e
+# %% ../../nbs/core/inference.ipynb #299918f5
 def _generates(module: Any) -> bool:
     return hasattr(module, "can_generate") and module.can_generate() and not module.config.is_encoder_decoder
 
@@ -90,7 +90,7 @@ def _sequence(found: _Evidence, tokens: Tensor) -> list[str]:
     same = bool((labels == tokens)[counted].all())
     if same and any(map(_generates, found.model.modules())):
         return ["causal_lm"]
-    if same and counted.sum() > 4:
+    if same and counted.sum() > 2:  # Fewer may agree by chance.
         warn(
             "The labels are the input tokens, so task='classification' asks the model to copy them. "
             "If it should predict the next token, pass task='causal_lm'."
@@ -154,7 +154,7 @@ def _infer(found: _Evidence) -> str:
         warn(f"These targets fit {both}. The first is taken: pass the one that you mean.")
     return readings[0]
 
-# %% ../../nbs/core/inference.ipynb #96bce605
+# %% ../../nbs/core/inference.ipynb #bed1e457
 def _with_reduction(task: BuiltIn, found: _Evidence) -> Loss:
     try:
         once = float(task.objective(found.output, found.targets))
@@ -169,7 +169,7 @@ def _with_reduction(task: BuiltIn, found: _Evidence) -> Loss:
     weights = None if task.given.summed and not summed else task.given.class_weights  # It has its own divisor.
     return dataclasses.replace(task.given, summed=summed, class_weights=weights)
 
-
+# %% ../../nbs/core/inference.ipynb #8a74b852
 def _build(name: str, found: _Evidence) -> Task:
     alike, given = found.shaped(found.output.shape), found.loss
     if name in ("binary", "multilabel", "regression"):
@@ -184,9 +184,15 @@ def _build(name: str, found: _Evidence) -> Task:
     task.check(found.output, found.targets)
     return task if given.function is None else TASKS[name](_with_reduction(task, found), soft=soft)
 
-# %% ../../nbs/core/inference.ipynb #af301fa7
+# %% ../../nbs/core/inference.ipynb #af911c6f
 def _evidence(model: nn.Module, source: Source, loss_fn: LossFn | None) -> _Evidence:
     inputs, targets = mover(model)(source.take(torch.arange(min(2, len(source))), torch.Generator(source.device)))
+    translates = getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(model, "generate")
+    if translates and not (isinstance(inputs, Mapping) and any(name.startswith("decoder_input") for name in inputs)):
+        raise FlatspeedError(
+            "An encoder-decoder model needs 'decoder_input_ids' in each batch, as it is not given the labels. "
+            "transformers.DataCollatorForSeq2Seq(tokenizer, model) adds them."
+        )
     output = torch.rand_like(forward(model, inputs))
     ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
     tokens = ids if ids is not None and not ids.is_floating_point() and ids.shape == targets.shape else None
@@ -195,7 +201,7 @@ def _evidence(model: nn.Module, source: Source, loss_fn: LossFn | None) -> _Evid
         found = found._replace(loss=dataclasses.replace(found.loss, seen=None))
     return found._replace(loss=dataclasses.replace(found.loss, shifts=_shifts(found)))
 
-
+# %% ../../nbs/core/inference.ipynb #fd004334
 def infer_task(model: nn.Module, source: Source, task: TaskLike = None, loss_fn: LossFn | None = None) -> Task:
     "The task of this name, or the one that fits, with `loss_fn` as its loss. A `Task` comes back as it is."
     if loss_fn is not None and (isinstance(loss_fn, type) or not callable(loss_fn)):

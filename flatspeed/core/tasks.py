@@ -190,7 +190,7 @@ class _Classes(BuiltIn):
         labels, classes = self.truths(targets), output.shape[self.axis]
         self._refuse(labels[((labels < 0) | (labels >= classes)) & self.counted(labels)], classes - 1)
 
-# %% ../../nbs/core/tasks.ipynb #7d0768b8
+# %% ../../nbs/core/tasks.ipynb #e045878f
 class Classification(_Classes):
     "Classes on the last axis: one prediction for an example, or one for each of its positions."
 
@@ -200,7 +200,7 @@ class Classification(_Classes):
         return F.cross_entropy(output, targets)
 
     def arranged(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.given.direct:
+        if not self.given.direct or (output.ndim == 2 and targets.ndim == 1 and targets.dtype is torch.long):
             return output, targets
         truths = self.predictions(targets).to(output.dtype) if self.soft else self.truths(targets)
         return self.predictions(output), truths

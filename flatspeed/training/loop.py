@@ -115,7 +115,7 @@ def _status(loss: float, epoch: int, epochs: int, stop_loss: float | None) -> st
         return "converged"
     return "budget" if epoch >= epochs else "running"
 
-# %% ../../nbs/training/loop.ipynb #7475608d
+# %% ../../nbs/training/loop.ipynb #9924f13d
 def fit(
     model: nn.Module,
     data: Any,
@@ -205,7 +205,7 @@ def fit(
     ):
         while not rows or rows[-1]["status"] == "running":
             epoch = len(rows) + 1
-            bar.set_description(f"Epoch {epoch} of {epochs}", refresh=False)
+            bar.set_description_str(f"Epoch {epoch} of {epochs}", refresh=False)
             model.train()
             with seeded(seed, "dropout", epoch, device=device), without_subnormals():
                 batches = map(move, _passes(sets["train"], batch_size, seed, epoch, endless=epoch_evals is not None))
