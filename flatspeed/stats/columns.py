@@ -82,13 +82,13 @@ def assemble(rows: list[dict[str, Any]], labels: Sequence[str], columns: Sequenc
         raise FlatspeedError(f"The result has a column {clash[0]!r} of its own. Rename that column of your table.")
     return pd.DataFrame(rows, columns=[*labels, *columns])
 
-# %% ../../nbs/stats/columns.ipynb #0e182ee4
+# %% ../../nbs/stats/columns.ipynb #80a72268
 _LABEL = re.compile(r"unnamed.*|(.*[ _])?(id|seed)|seed\b.*|run|index|key|trial|fold", re.IGNORECASE)
 _OUR_MEASURES = {"sotl", "sotl_e", "tse_ema", "pac_bayes_sharpness", "loss_sharpness", "value_sensitivity"}
 _OUR_SETTINGS = (
     "data|model|task|optimizer|base|precision|schedule|.*_options|depth|width|width_unit|lr|epochs|batch_size|momentum|"
     "weight_decay|temperature|radius|rho|every|local_steps|stop_loss|epoch_evals|augment|views|monitor|monitor_test|"
-    "cuda_graph|(train|test|validation)_size|(data|code)_version|measured_with"
+    "cuda_graph|(train|test|validation)_size|(data|code)_version|measured_with|.*_given"
 )
 _OUR_OUTCOMES = (
     "(train|test|validation)_(loss|error|accuracy|f1)|gen_gap.*|epochs_run|grad_evals|(cpu_)?seconds|parameters|"
@@ -103,16 +103,16 @@ def role(name: object) -> str:
     patterns = {
         "seed": "(.*_)?seed",
         "label": _LABEL.pattern,
-        "time": "epoch|(global_)?step|iter(ation)?|checkpoint|ckpt",
+        "time": "epoch|(global_)?step|iter(ation)?",
         "setting": f"{_OUR_SETTINGS}|{_COMMON_SETTINGS}",
         "outcome": "|".join([_OUR_OUTCOMES, *_OUR_MEASURES]),
     }
     return next((kind for kind, pattern in patterns.items() if re.fullmatch(pattern, word)), "")
 
-# %% ../../nbs/stats/columns.ipynb #466c7253
+# %% ../../nbs/stats/columns.ipynb #71d42d43
 def default_measures(frame: pd.DataFrame, taken: Iterable[str]) -> list[str]:
     "The columns to correlate when the caller names none. `taken` are those that have another role."
-    ours = "gen_gap" in frame and not _OUR_MEASURES.isdisjoint(frame.columns)
+    ours = "gen_gap" in frame and ({"status", "note"} <= set(frame) or not _OUR_MEASURES.isdisjoint(frame.columns))
     found = []
     for name in frame.columns.drop(list(taken)):
         if _LABEL.fullmatch(str(name)) or (ours and re.fullmatch(f"{_OUR_SETTINGS}|{_OUR_OUTCOMES}", str(name))):
