@@ -1,18 +1,13 @@
-"""`explore`, and the study of the six functions."""
+"""`explore`."""
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from matplotlib.figure import Figure
 
 import flatspeed as fs
 from flatspeed.exploring import OPTIMIZERS
 from flatspeed.landscapes import LANDSCAPES
-from flatspeed.report import functions as chapter
-from flatspeed.report.sheet import Sheet
-from flatspeed.studies import functions
-from flatspeed.studies.results import Results
 
 
 def shares(ends):
@@ -119,44 +114,3 @@ def test_bad_input_gets_one_clear_line(landscape, optimizer, options, message):
     with pytest.raises(fs.FlatspeedError, match=message) as caught:
         fs.explore(landscape, optimizer, **options)
     assert "\n" not in str(caught.value)
-
-
-def test_the_study_is_cached_by_its_settings(tmp_path, monkeypatch):
-    computed, explore = [], functions.explore
-    monkeypatch.setattr(functions, "explore", lambda *args, **kw: computed.append(args) or explore(*args, **kw))
-
-    def run(lr):
-        quick = [functions.Trial("main", "beale", name, {"grad_evals": 20, "lr": lr}) for name in ("gd", "nim-bh")]
-        monkeypatch.setattr(functions, "trials", lambda: quick)
-        return functions.run("demo", "functions", store=tmp_path / "store", results=Results(tmp_path / "results"))
-
-    first = run(0.001)
-    pd.testing.assert_frame_equal(run(0.001), first)
-    assert len(computed) == 2
-    damaged = next((tmp_path / "store").glob("functions/*.json"))
-    damaged.write_bytes(damaged.read_bytes()[:100])
-    with pytest.warns(fs.FlatspeedWarning, match=damaged.name):
-        run(0.001)
-    assert len(computed) == 3
-    run(0.002)
-    assert len(computed) == 5
-
-
-def test_the_chapter_reports_the_saved_trials_and_fails_on_a_missing_one(tmp_path, monkeypatch):
-    def brief(landscape, optimizer, **options):
-        return fs.explore(landscape, optimizer, **options | {"grad_evals": 104, "settle": 40})
-
-    monkeypatch.setattr(functions, "explore", brief)
-    results, sheet = Results(tmp_path / "results"), Sheet(tmp_path / "paper", "demo")
-    runs = functions.run("demo", "functions", store=tmp_path / "store", results=results)
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
-    chapter.write(results, "demo", sheet)
-    table = pd.read_csv(tmp_path / "paper/tables/functions-table-five.csv").set_index(["Function", "Optimizer"])
-    assert table.loc[("Beale", "GD"), "Printed: GM"] == pytest.approx(66)
-    assert table.loc[("Rastrigin", "GD"), "Printed: LM"] == pytest.approx(5.2)
-    expected = 100 * shares(brief("rastrigin", "nim-bh")).filter(like="LM").sum()
-    assert table.loc[("Rastrigin", "NiM-BH"), "Measured: LM"] == pytest.approx(expected)
-
-    results.save("functions", "functions", {}, runs=runs.iloc[1:])
-    with pytest.raises(fs.FlatspeedError, match="himmelblau gd"):
-        chapter.write(results, "demo", Sheet(tmp_path / "again", "demo"))

@@ -1,75 +1,105 @@
-"""The optimizer study is fair by construction, runs end to end, and its chapters say what the results hold."""
+"""The optimizer study is fair by construction, runs end to end, and each of its questions can come out either way."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.metrics import f1_score
 
-from flatspeed import FlatspeedError
+from flatspeed import FlatspeedError, explore
 from flatspeed.core.errors import FlatspeedWarning
 from flatspeed.models.catalogue import build_model, check_model
+from flatspeed.optim import BasinHopping
 from flatspeed.report.assemble import build
-from flatspeed.runner.building import check_settings
+from flatspeed.runner.optimizers import check_optimizer
 from flatspeed.runner.provenance import provenance
 from flatspeed.spec import columns, settings
 from flatspeed.studies import optimizers as study
+from flatspeed.studies import optimizers_short as short
 from flatspeed.studies import optimizers_tasks
+from flatspeed.studies.optimizers_answers import checkpoints
+from flatspeed.studies.optimizers_claims import answers, verdicts
+from flatspeed.studies.optimizers_own import put_through
+from flatspeed.studies.optimizers_runs import OPTIMIZERS, Trainer, climb, ladder
+from flatspeed.studies.optimizers_tasks import tasks
 from flatspeed.studies.results import SCALES, Results
+from flatspeed.training.scoring import score
 
 MANUSCRIPT = Path(__file__).parents[1] / "paper"
-EVERY_TASK = [(scale, group) for scale in SCALES for group in study.groups(scale)]
+EVERY_TASK = [(scale, name) for scale in SCALES for name in tasks(scale)]
+DIGITS = tasks("demo")["digits"]
 
 
-@pytest.mark.parametrize(("scale", "group"), EVERY_TASK)
-def test_every_spec_is_valid_and_every_optimizer_gets_the_same(scale, group):
-    task = study.task_of(scale, group)
-    base, tuning = study.base_specs(task), [spec for _, spec in study.tuning_specs(task)]
-    for spec in base + tuning:
-        check_settings(spec)
-    assert len(set(base + tuning)) == len(base + tuning)
-    assert not {spec.seed for spec in base} & {spec.seed for spec in tuning}
-    assert len({spec.seed for spec in base}) >= 6 and all(spec.validation_size for spec in tuning)
-    for specs in (base, tuning):
-        offers = {
-            name: [(s.model, s.seed, s.lr, s.epochs, s.epoch_evals) for s in specs if s.optimizer == name]
-            for name in study.OPTIMIZERS
-        }
-        assert all(offer == offers["sgd"] for offer in offers.values())
+@pytest.mark.parametrize(("scale", "name"), EVERY_TASK)
+def test_every_spec_is_valid_and_every_optimizer_gets_the_same(scale, name):
+    task = tasks(scale)[name]
+    race = study.race_specs(task, study.base_strengths(task))
+    ladders = {each: ladder(task.strengths[each], factor) for each, factor in study.FACTORS.items()}
+    doses = [spec for each, strengths in ladders.items() for spec in study.dose_specs(task, each, strengths)]
+    for spec in race + doses:
+        check_optimizer(spec)
+    assert len(set(race + doses)) == len(race + doses) == (8 + 16) * task.seeds
+    assert not {spec.seed for spec in race} & {spec.seed for spec in doses}
+    assert task.seeds >= 6 and (scale == "demo" or task.spec.epochs >= 200)
+    steps = {(spec.lr, spec.epoch_evals // (2 if spec.optimizer == "sam" else 1)) for spec in race + doses}
+    assert steps == {(task.spec.lr, task.spec.epoch_evals)}
 
 
-@pytest.mark.parametrize(("scale", "group"), EVERY_TASK)
-def test_every_model_suits_its_task(scale, group):
-    task = study.task_of(scale, group)
-    shape = {"digits": (1, 8, 8), "cifar10": (3, 32, 32), "cifar100": (3, 32, 32)}.get(group)
-    for spec in study.models(task):
+@pytest.mark.parametrize("task", [tasks(scale)[name] for scale, name in EVERY_TASK] + list(short.SHORT.values()))
+def test_every_model_suits_its_task(task):
+    shape = None if task.metric == "f1" else (1, 8, 8) if task.spec.data == "digits" else (3, 32, 32)
+    for spec in task.spec.grid(model=[task.spec.model, *task.others]):
         check_model(spec.model, shape)
         if shape is not None:
             with torch.device("meta"):
                 sizes = {"depth": spec.depth, "width": spec.width, "unit": spec.width_unit}
-                model = build_model(spec.model, shape, task.classes, **sizes, options=spec.model_options)
-            assert list(model.parameters())[-1].shape == (task.classes,)
+                model = build_model(spec.model, shape, 10, **sizes, options=spec.model_options)
+            assert list(model.parameters())[-1].shape == (10,)
 
 
 def test_the_official_cifar100_stands_in_only_with_a_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("FLATSPEED_DATA", str(tmp_path))
     task = study.task_of("laptop", "cifar100")
     with pytest.warns(FlatspeedWarning, match="cifar100-subset.npz is missing"):
-        assert study.available(task).spec == task.spec.replace(data="cifar100")
+        assert short.available(task).spec == task.spec.replace(data="cifar100")
     (tmp_path / "cifar100-subset.npz").touch()
-    assert study.available(task) == task
+    assert short.available(task) == task
 
 
-def test_chance_on_many_labels_is_the_score_of_guessing_all(monkeypatch):
-    labels = (np.random.default_rng(0).random((200, 28)) < np.linspace(0.02, 0.3, 28)).astype(np.int64)
-    monkeypatch.setattr("flatspeed.data.text.read_text", lambda name, root: {"test": ([], labels)})
-    expected = f1_score(labels, np.ones_like(labels), average="macro")
-    assert study.chance(study.task_of("laptop", "goemotions")) == pytest.approx(expected)
+@pytest.mark.parametrize(
+    ("peak", "tried"), [(3, []), (27, [81]), (1e9, [81, 243]), (1, [0.333]), (0.3, [0.333, 0.111])]
+)
+def test_a_ladder_grows_while_its_best_is_on_an_edge(peak, tried):
+    class Invented(Trainer):
+        def history(self, runs):
+            return runs[["key"]].assign(validation_error=abs(np.log(runs["strength"] / peak)) / 99, test_error=0.5)
+
+    def train(strengths):
+        return pd.DataFrame({"key": map(str, strengths), "strength": strengths, "status": "budget"})
+
+    assert climb(DIGITS, Invented("unused"), train, 1, 3)["strength"].tolist() == [1, 3, 9, 27, *tried]
+
+
+@pytest.fixture
+def here():
+    with ThreadPoolExecutor(1) as executor:
+        yield executor
+
+
+@pytest.fixture
+def small(monkeypatch):
+    spec = DIGITS.spec.replace(
+        epochs=4, epoch_evals=2, width=2, lr=0.1, train_size=64, validation_size=50, test_size=50
+    )
+    task = replace(DIGITS, spec=spec, seeds=1, hop=1, common_loss=2.0, measure_budget=4096)
+    monkeypatch.setitem(optimizers_tasks._SCALES, "demo", {"digits": task})
+    monkeypatch.setattr("flatspeed.studies.optimizers_runs.WIDENINGS", 0)
+    return task
 
 
 def chapters(results, scale, out):
@@ -78,93 +108,151 @@ def chapters(results, scale, out):
     return json.loads((out / "sheet.json").read_text("utf-8"))
 
 
-def test_a_small_study_runs_once_and_reaches_the_paper(tmp_path, monkeypatch):
-    task = study.task_of("demo", "digits")
-    spec = task.spec.replace(epochs=2, epoch_evals=4, width=2, lr=0.1)
-    small = replace(task, spec=spec, others={}, seeds=1, trials=2, measure_budget=4096)
-    monkeypatch.setitem(optimizers_tasks._DEMO, "digits", small)
-    results, store = Results(tmp_path / "demo"), tmp_path / "store"
-    with ThreadPoolExecutor(1) as executor:
-        runs = study.run("demo", "digits", store=store, results=results, executor=executor)
-    assert len(runs) == study.plan("demo", "digits")[0]
-    assert runs["grad_evals"].tolist() == [16 if setting == "equal steps" else 8 for setting in runs["setting"]]
-    assert runs.loc[runs["setting"] != "tuning", ["sotl", "loss_sensitivity"]].notna().all().all()
+def test_a_small_study_runs_once_and_reaches_the_paper(tmp_path, small, here):
+    results, where = Results(tmp_path / "demo"), {"store": tmp_path / "store", "executor": here}
+    with pytest.warns(FlatspeedWarning):
+        assert study.run("demo", "digits", results=results, hours=1e-9, **where).empty and not results.provenance()
+    runs = study.run("demo", "digits", results=results, **where)
+    assert len(runs) == study.size("demo", "digits")[0] - len(study.FACTORS)  # No ladder grew.
+    race = runs[runs["setting"] == "tuned"].set_index("optimizer")
+    assert race["grad_evals"].to_dict() == dict.fromkeys(OPTIMIZERS, 8) | {"sam": 16}
+    doses = answers(small, *study.saved(results, "digits"))["doses"]
+    assert doses["beside"].gt(0).all()
+    assert all(race.loc[row.optimizer, "strength"] == row.strength for row in doses[doses["chosen"]][:3].itertuples())
+
+    pd.testing.assert_frame_equal(study.run("demo", "digits", results=results, **where), runs)  # With no more work.
+    sheet = chapters(results, "demo", tmp_path / "out")
+    assert {claim["verdict"] for claim in sheet["claims"]} == {"undecided", "not run"}
+
+
+def test_every_pass_that_judges_a_hop_is_charged(tmp_path, small, here, monkeypatch):
+    passes, trainer = [], Trainer(tmp_path, here)
+    monkeypatch.setattr("flatspeed.runner.optimizers.score", lambda *args, **kw: passes.append(1) or score(*args, **kw))
+    monkeypatch.setattr(BasinHopping, "restore_best", lambda self: None)  # It comes after the last checkpoint.
+    runs = trainer.train(study.race_specs(small, {"nim": 1.0}, ["nim-mpbh"]), {})
+    assert checkpoints(small, runs, trainer.history(runs))["charged"].max() == 8 + len(passes) * 64 / 32
+
+
+def test_beside_adamw_sgld_has_twins_of_its_own(tmp_path, small, here):
+    task, trainer = replace(small, spec=small.spec.replace(base="adamw", lr=0.01)), Trainer(tmp_path, here)
+    runs = study.run_part(task, "sgld", trainer, {})
+    assert set(runs["optimizer"]) == {"psgld"} and runs["temperature"].tolist() == [0, *ladder(3e-5, 9)]
+    doses = answers(task, runs, trainer.history(runs))["doses"]
+    assert len(doses) == 4 and doses["loss"].notna().all() and doses["perturbation"].isna().all()
+
+
+def test_the_short_runs_keep_the_trial_that_is_best_on_validation_data(tmp_path, small, here):
+    runs = short.run_short(replace(small, spec=small.spec.replace(epochs=1)), Trainer(tmp_path, here))
+    assert len(runs) == short.size_short(small)[0]
+    assert runs["grad_evals"].tolist() == [4 if setting == "equal steps" else 2 for setting in runs["setting"]]
     for name, own in runs.groupby("optimizer"):
         trials = own[own["setting"] == "tuning"].set_index("lr")["validation_accuracy"]
         assert own.loc[own["setting"] == "tuned", "lr"].item() == trials.idxmax(), name
 
-    again = study.run("demo", "digits", store=store, results=results, executor=executor)  # It takes no more work.
-    pd.testing.assert_frame_equal(again, runs)
-    sheet = chapters(results, "demo", tmp_path / "out")
-    assert sheet["facts"]["optimizers-scores-counts"]["tuned"] == {"too few runs": 7}
-    assert {claim["verdict"] for claim in sheet["claims"]} == {"undecided", "not run"}
 
-
-def test_a_failed_run_stops_the_study(tmp_path):
-    task = study.task_of("demo", "digits")
-    broken = task.spec.replace(model="resnet8", model_options={"width": 0})
+def test_a_failed_run_stops_the_study(tmp_path, here):
+    broken = DIGITS.spec.replace(model="resnet8", model_options={"width": 0})
     with (
-        ThreadPoolExecutor(1) as executor,
         pytest.warns(FlatspeedWarning, match="failed"),
-        pytest.raises(FlatspeedError, match="1 of 1 runs on Digits failed.*width"),
+        pytest.raises(FlatspeedError, match="1 of 1 runs on digits failed.*width"),
     ):
-        study.sweep_task(task, [broken], store=tmp_path, executor=executor)
+        Trainer(tmp_path, here).train([broken], {})
 
 
-def save_invented(results, scale, group):
-    "Results in which SAM alone is flatter, slower and better, and one run of NiM diverges."
-    task, rng, runs, epochs = study.task_of(scale, group), np.random.default_rng(0), [], []
-    tuned = study.tuned_specs(task, dict.fromkeys(study.OPTIMIZERS, 1))
-    specs = {"base": study.base_specs(task), "equal steps": study.equal_steps_specs(task), "tuned": tuned}
-    for setting, spec in [(name, each) for name in specs for each in specs[name]]:
-        key, sam, epoch = f"{group}-{len(runs)}", spec.optimizer == "sam", np.arange(1, spec.epochs + 1)
-        wobble = 0.0005 * (-1) ** (spec.seed + study.OPTIMIZERS.index(spec.optimizer))  # Zero in the mean.
-        score = 0.6 + 0.05 * sam + 0.005 * spec.seed + wobble
-        test, validation = score + rng.normal(0, 0.002, (2, spec.epochs))
-        curve = {"key": key, "epoch": epoch, "grad_evals": epoch * spec.epoch_evals, "train_loss": 1 / epoch}
-        curve |= {"test_f1": test, "validation_f1": validation, "test_error": 1 - test}
-        epochs.append(pd.DataFrame(curve | {"validation_error": 1 - validation}))
-        found = {"relative_sharpness": 900 / (1 + sam), "sotl": 5 + sam, "gen_gap": 0.1, "train_loss": 0.1}
-        found |= {"loss_sensitivity": 0.2, "weight_norm": 30, "relative_sharpness_se": 20}
-        found |= {"train_error": 0.05, "test_loss": 0.5}
-        found = {name: value * (1 + wobble) for name, value in found.items()} | {f"test_{task.metric}": score}
-        diverged = (spec.optimizer, spec.seed, setting) == ("nim", 0, "tuned")
-        row = {"key": key, "setting": setting, "status": "diverged" if diverged else "budget", "chance": 0.1}
-        row |= {"parameters": 1000, "epochs_run": spec.epochs, "grad_evals": spec.epochs * spec.epoch_evals}
-        runs.append(columns(settings(spec)) | row | ({} if diverged else found))
-    results.save("optimizers", group, provenance(), runs=pd.DataFrame(runs), epochs=pd.concat(epochs))
+def test_your_optimizer_is_tuned_and_raced_beside_the_plain_one(tmp_path, small, here, monkeypatch):
+    monkeypatch.setattr("flatspeed.studies.basins.explore", partial(explore, grad_evals=10))
+    options = {"store": tmp_path, "executor": here, "groups": ["rastrigin", "digits"], "built_in": False}
+    found = put_through(torch.optim.RMSprop, lr=0.01, options={"alpha": 0.9}, **options)
+    assert found.runs["optimizer"].tolist() == found.functions["optimizer"].tolist() == ["yours", "plain, tuned"]
+    assert found.runs["optimizer_options"][0] == '{"alpha":0.9}' and found.runs["lr"][0] in ladder(0.0025, 2)
+    assert found.runs["grad_evals"].tolist() == [8, 8] and set(found.verdicts["score_verdict"]) == {"too few runs"}
+
+
+def invented(task, *, overfit=0.0, error=0.0, sam=0.0, noise=0.0, flatter=1.0, steps=1.0, gap=0.0, arrives=True):
+    """Runs whose scores peak early and then fall by `overfit`. SAM gains `sam` in the race, and the noisy six `noise`.
+
+    SAM's doses gain `sam` too, and divide the sharpness by `flatter`, multiply the `steps` and add to the `gap`.
+    """
+    rng, runs, epochs = np.random.default_rng(0), [], []
+    named = [("tuned", 0.0, spec) for spec in study.race_specs(task, study.base_strengths(task))]
+    named += [("base", 0.0, spec) for spec in study.race_specs(task, task.strengths, others=list(task.others)[:1])]
+    named += [("dose", 0.0, spec) for spec in study.dose_seeds(task)]
+    named += [
+        ("dose", s, spec) for name in study.FACTORS for s in (1.0, 2.0) for spec in study.dose_specs(task, name, [s])
+    ]
+    for setting, strength, spec in named:
+        key, epoch, dosed = f"run-{len(runs)}", np.arange(1, 31), spec.optimizer == "sam"
+        gain = sam if dosed else noise if spec.optimizer != "sgd" and setting != "dose" else 0
+        score = 0.6 + gain + 0.005 * spec.seed - overfit * (epoch > 15) + rng.normal(0, 0.0005, (2, 30))
+        curve = {"key": key, "epoch": epoch, "grad_evals": epoch * spec.epoch_evals * spec.epochs // 30}
+        curve |= {"train_loss": 1 / epoch, "test_error": 1 - score[0], "validation_error": 1 - score[1]}
+        epochs.append(pd.DataFrame(curve))
+        found = {"relative_sharpness": 900 / flatter**dosed, "gen_gap": 0.1 + gap * dosed, "train_loss": 0.1}
+        found |= {"adaptive_sharpness": 1, "weight_norm": 30, "step_length": 0.1, "gradient_norm": 2.0}
+        row = {name: value * rng.normal(1, 0.002) for name, value in found.items()} | {"train_error": error}
+        row |= {"epochs_run": round(20 * steps**dosed), "test_accuracy": score[0, -1], "parameters": 1000}
+        status = "converged" if setting == "dose" and (arrives or not dosed or spec.seed % 2) else "budget"
+        runs.append(
+            columns(settings(spec)) | row | {"key": key, "setting": setting, "strength": strength, "status": status}
+        )
+    return pd.DataFrame(runs), pd.concat(epochs)
+
+
+YES, NO, OPEN = "supported", "contradicted", "undecided"
+
+
+@pytest.mark.parametrize(
+    ("world", "expected"),
+    [
+        ({}, {"score": YES, "sam": OPEN, "noise": NO, "speed": OPEN, "gap": OPEN}),
+        (
+            {"overfit": 0.03, "sam": 0.03, "flatter": 2, "steps": 1.5},
+            {"score": NO, "loss": NO, "sam": NO, "noise": YES, "speed": NO, "gap": NO},
+        ),
+        (
+            {"sam": 0.03, "noise": 0.03, "flatter": 2, "steps": 0.5, "gap": -0.05},
+            {"sam": YES, "speed": YES, "gap": YES},
+        ),
+        ({"error": 0.3, "flatter": 2, "steps": 1.5, "arrives": False}, {"score": OPEN, "loss": OPEN, "speed": OPEN}),
+    ],
+    ids=["nothing matters", "overfitting and a slow SAM", "noise matches a fast SAM", "unfinished"],
+)
+def test_each_claim_can_come_out_either_way(world, expected):
+    found = verdicts(answers(DIGITS, *invented(DIGITS, **world)))
+    assert {name: found[name].verdict for name in expected} == expected
 
 
 def test_the_chapters_find_what_was_planted_and_name_what_is_missing(tmp_path):
-    results = Results(tmp_path / "laptop")
-    for group in ("cifar10", "goemotions"):
-        save_invented(results, "laptop", group)
-    sheet = chapters(results, "laptop", tmp_path / "out")
-    facts = sheet["facts"]
-    assert facts["optimizers-missing"] == "CIFAR-100 and TweetEval" and facts["optimizers-diverged"] == 2
-    assert facts["optimizers-scores-counts"]["tuned"] == {"better": 2, "equivalent": 12}
-    established = {word: count for word, count in facts["intervention-tally"]["all"].items() if count}
-    assert established == {"flatter": 5, "slower": 5, "better score": 5}
-    assert [claim["verdict"] for claim in sheet["claims"]] == ["supported", "contradicted", "supported"]
-    assert "CIFAR-10 (3,000 training examples)" in sheet["items"]["optimizers-scores"]["source"]
+    results, task = Results(tmp_path / "full"), replace(tasks("full")["cifar10"], seeds=4)
+    runs, epochs = invented(task, overfit=0.03, sam=0.03, flatter=2, steps=1.5)
+    results.save("optimizers", "cifar10-race", provenance(), runs=runs, epochs=epochs)
+    sheet = chapters(results, "full", tmp_path / "out")
+    assert [claim["verdict"] for claim in sheet["claims"]] == [NO, NO, NO, NO, YES, NO, NO]
+    assert all(
+        claim["measured"].endswith("Not run on CIFAR-100, GoEmotions and TweetEval") for claim in sheet["claims"]
+    )
+    table = pd.read_csv(tmp_path / "out/tables/optimizers-doses.csv").set_index(["Optimizer", "Strength"])
+    assert table.loc[("SGLD", 2), "Size"] == pytest.approx((2 * 0.03 * 2 * 1000) ** 0.5)
+    assert table.xs(1, level=1)["Effect"].to_dict() == dict.fromkeys(["NiM", "NiG", "SGLD"], "harmless") | {
+        "SAM": "helps"
+    }
 
 
 def test_the_chapters_build_before_anything_has_run(tmp_path):
     sheet = chapters(Results(tmp_path / "full"), "full", tmp_path / "out")
-    assert [claim["verdict"] for claim in sheet["claims"]] == ["not run"] * 3
+    assert {claim["verdict"] for claim in sheet["claims"]} == {"not run"}
     assert not any("measured here" in item["source"] for item in sheet["items"].values())
 
 
-def test_the_committed_results_are_the_whole_of_the_second_study():
+def test_the_committed_short_runs_are_those_that_the_code_describes():
     results = Results(MANUSCRIPT / "results" / "laptop")
-    runs, epochs = results.read("optimizers"), results.read("optimizers", "epochs")
-    assert sorted(results.groups("optimizers")) == sorted(study.groups("laptop"))
-    fields = ["model", "optimizer", "seed", "lr", "epochs", "epoch_evals"]
-    for group, own in runs.groupby("group"):
-        task = study.task_of("laptop", group)
-        best = study.best_trials(own[own["setting"] == "tuning"], task.metric)
-        for setting, specs in [("base", study.base_specs(task)), ("tuned", study.tuned_specs(task, best))]:
-            saved = own.loc[own["setting"] == setting, fields].to_numpy().tolist()
-            assert saved == [[getattr(spec, name) for name in fields] for spec in specs], (group, setting)
-    reported = runs[(runs["setting"] != "tuning") & (runs["status"] != "diverged")]
-    np.testing.assert_allclose(epochs.groupby("key")["train_loss"].sum()[reported["key"]], reported["sotl"])
+    fields = ["model", "optimizer", "seed", "lr", "epochs", "epoch_evals", "radius", "local_steps", "every", "monitor"]
+    for name, task in short.SHORT.items():
+        runs, epochs = study.saved(results, name, short=True)
+        best = short.best_trials(runs[runs["setting"] == "tuning"], task.metric)
+        base = short.specs(task, task.spec.grid(model=[task.spec.model, *task.others], seed=range(6)))
+        for setting, specs in [("base", base), ("tuned", short.specs(task, task.spec.grid(seed=range(6)), best))]:
+            saved = runs.loc[runs["setting"] == setting, fields].fillna(0).to_numpy().tolist()
+            assert saved == [[getattr(spec, field) or 0 for field in fields] for spec in specs], (name, setting)
+        reported = runs[(runs["setting"] != "tuning") & (runs["status"] != "diverged")]
+        np.testing.assert_allclose(epochs.groupby("key")["train_loss"].sum()[reported["key"]], reported["sotl"])

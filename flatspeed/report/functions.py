@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['alike', 'write']
 
-# %% ../../nbs/report/functions.ipynb #ec836b0f
+# %% ../../nbs/report/functions.ipynb #91deeb29
+from itertools import product
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from .. import plot
-from ..exploring import OPTIMIZERS, Settings
+from ..exploring import Settings
 from ..landscapes import LANDSCAPES
 from ..printed.catalogue import published
 from .functions_questions import flat_minima, printed_comparison
@@ -20,15 +22,16 @@ from .sheet import Sheet
 from .sources import PRINTED, other
 from .verdicts import above, agreed, below, interval, number
 from ..stats.means import paired_difference
-from ..studies.functions import SHOWN, STARTS, STUDY
+from ..studies.functions import LADDERS, OPTIMIZERS, SHOWN, STARTS, STUDY, TUNING, knob
 from ..studies.results import Results
 
-# %% ../../nbs/report/functions.ipynb #eacc6a29
+# %% ../../nbs/report/functions.ipynb #8fb23be3
 def _setting(sheet: Sheet) -> None:
     given = Settings()
-    radii = {name: f"{given.radius_for(name):g}" for name in ("nig", "nim", "nig-bh")}
+    spans = {name: f"{LADDERS[name][0]:g} to {LADDERS[name][-1]:g}" for name in ("nig", "nim", "nig-bh", "sam")}
     budget = f"{given.grad_evals:,}"
-    sheet.fact("functions-setting", {"starts": STARTS, "budget": budget, "lr": f"{given.lr:g}", "shown": SHOWN})
+    tuning = {"rungs": len(LADDERS["sam"]), "tuning-starts": TUNING["starts"]}
+    sheet.fact("functions-setting", {"starts": STARTS, "budget": budget, "lr": f"{given.lr:g}"} | tuning)
     sides = {name: land.domain[0][1] for name, land in LANDSCAPES.items()}
     for point, choice, reason in (
         (
@@ -38,14 +41,14 @@ def _setting(sheet: Sheet) -> None:
         ),
         (
             "Functions: budget",
-            f"Rate {given.lr:g}, {budget} gradient evaluations; an end-point within 0.25 of a minimum counts as at it",
+            f"Rate {given.lr:g}, {budget} gradient evaluations; an end-point within 0.25 of a minimum is settled",
             "Fitted to gradient descent's row of the supplement's Table 5, and then used for every optimizer",
         ),
         (
             "Functions: noise",
-            f"Uniform in a ball. Radius {radii['nig']} for NiG, {radii['nig-bh']} for its hops, {radii['nim']} for NiM "
-            f"(every {given.every} steps) and its hops; SAM's ρ is {given.rho:g}",
-            "Not tuned. NiG moves a point by at most rate × radius, NiM by up to the radius",
+            f"Uniform in a ball. Radius {spans['nig']} for NiG, {spans['nig-bh']} for its hops, {spans['nim']} for NiM "
+            f"(every {given.every} steps) and its hops; SAM's ρ is {spans['sam']}",
+            "Tuned for each function. NiG moves a point by at most rate × radius, NiM by up to the radius",
         ),
         (
             "Functions: hops",
@@ -67,7 +70,7 @@ def _setting(sheet: Sheet) -> None:
         for ax, name in zip(axes, LANDSCAPES, strict=True):
             plot.landscape(name, ax=ax).set_title(title(name))
 
-# %% ../../nbs/report/functions.ipynb #2f120b7e
+# %% ../../nbs/report/functions.ipynb #129611c6
 def _table(study: Study, landscapes: list[str], columns: dict[str, str]) -> pd.DataFrame:
     "A row per function and optimizer: the share of end-points whose label starts with each of `columns`."
     rows = []
@@ -90,7 +93,7 @@ def _distributions(study: Study, sheet: Sheet) -> None:
         )
 
     table = _table(study, list(LANDSCAPES), KINDS)
-    appendix("functions-distributions", table, "Where the trajectories end")
+    appendix("functions-distributions", table, "The basins in which the trajectories end")
     for landscape in LANDSCAPES:
         if len(labels := study.listed(landscape).index) > 1:
             each = _table(study, [landscape], {label: label for label in labels}).drop(columns="Function")
@@ -99,7 +102,7 @@ def _distributions(study: Study, sheet: Sheet) -> None:
             )
             appendix(f"functions-{landscape}", each, f"{title(landscape)}: the end-points at each of {places}")
 
-    caption = "Stationary distributions. The black bar is the 95% interval of the share at a global minimum."
+    caption = "Stationary distributions, by basin. The black bar is the 95% interval of the share in a global one."
     colours = [*(plot.style(index)["color"] for index in range(3)), "0.85", "0.5"]
     with sheet.figure(
         "functions-shares", caption=caption, source=study.source, rows=2, columns=3, height=1.9, sharey=True
@@ -113,21 +116,43 @@ def _distributions(study: Study, sheet: Sheet) -> None:
             ax.legend()
         plot.shared_legend(axes)
 
-    by_function = {}
-    for name in LANDSCAPES:
-        found = table[table["Function"] == title(name)].set_index("Optimizer")
-        best = found["Global"].max()
-        by_function[name] = {
-            "gd": {kind: f"{found.loc['GD', kind]:.1f}%" for kind in KINDS},
-            "best": f"{best:.1f}%",
-            "by": ", ".join(found.index[found["Global"] == best]),
-            "worst": f"{found['Global'].min():.1f}%",
-        }
-    sheet.fact("functions-found", by_function)
+# %% ../../nbs/report/functions.ipynb #f9562908
+def _gains(study: Study, sheet: Sheet) -> None:
+    rows, confidence = [], 1 - 0.05 / len(LADDERS)
+    for landscape, optimizer in product(LANDSCAPES, OPTIMIZERS):
+        trial, reached = study.main(landscape, optimizer), _reached(study, landscape)
+        gain, tuned = paired_difference(reached[optimizer], reached["gd"], confidence=confidence), optimizer != "gd"
+        row: dict[str, object] = {"Function": title(landscape), "Optimizer": title(optimizer)}
+        row |= {"Strength": trial[knob(optimizer)] if tuned else np.nan, "Global": reached[optimizer].mean()}
+        row |= cells("Minus GD", gain[:3] if tuned else (np.nan,) * 3)
+        rows.append(row | {"Unsettled": 100 * trial["unsettled"] / STARTS})
+    table = pd.DataFrame(rows)
+    sheet.table(
+        "functions-gains",
+        table,
+        caption=f"The percentage of {STARTS} starts that end in a global minimum's basin, at the tuned radius or ρ, "
+        "and its paired difference from gradient descent's. A function's intervals hold jointly at 95%. Unsettled is "
+        "the percentage that the optimizer itself left further than 0.25 from any minimum.",
+        source=study.source,
+        formats={"Strength": "g"} | dict.fromkeys(["Global", "Minus GD", "Unsettled"], ".1f"),
+        intervals=brackets(table),
+    )
+    found = []
+    for name, own in table.groupby("Function", sort=False):
+        best, sides = own["Global"].max(), {"more": own["Minus GD low"] > 0, "fewer": own["Minus GD high"] < 0}
+        shares = {"name": name, "gd": f"{own['Global'].iloc[0]:.1f}%", "best": f"{best:.1f}%"}
+        found.append(shares | {word: ", ".join(own.loc[side, "Optimizer"]) for word, side in sides.items()})
+    tops = sum(study.main(land, name)[knob(name)] == LADDERS[name][-1] for land, name in product(LANDSCAPES, LADDERS))
+    sheet.fact("functions-found", {"functions": found, "strongest": f"{tops} of {len(LANDSCAPES) * len(LADDERS)}"})
 
 
+def _reached(study: Study, landscape: str) -> pd.DataFrame:
+    "For each start and optimizer: 100 if it ends in a global minimum's basin, else 0."
+    return pd.DataFrame({name: 100 * study.outcomes[f"{landscape} {name}"].str.startswith("GM") for name in OPTIMIZERS})
+
+# %% ../../nbs/report/functions.ipynb #599cecc9
 def _end_points(study: Study, sheet: Sheet) -> None:
-    caption = f"End-points of the first {SHOWN} trajectories. Numbers count those at each minimum."
+    caption = f"End-points of the first {SHOWN} trajectories. Numbers count those in each minimum's basin."
     shown = [(name, optimizer) for name in list(LANDSCAPES)[:3] for optimizer in ("gd", "nig", "sam", "nig-bh")]
     with sheet.figure(
         "functions-ends", caption=caption, source=study.source, covers=["2:F10"], rows=3, columns=4, height=1.6
@@ -141,7 +166,7 @@ def _end_points(study: Study, sheet: Sheet) -> None:
                 title=title(optimizer) if name == shown[0][0] else "", ylabel=title(name) if optimizer == "gd" else ""
             )
 
-# %% ../../nbs/report/functions.ipynb #5f26638c
+# %% ../../nbs/report/functions.ipynb #64457781
 def alike(printed: float, measured: float) -> bool:
     "Whether two percentages of `STARTS` trajectories pass Fisher's exact test at 5%."
     hits = np.round(np.array([printed, measured]) / 100 * STARTS).astype(int)
@@ -165,12 +190,14 @@ def _table_five(study: Study, sheet: Sheet) -> None:
         for kind, hit in hits.items():
             row |= cells(f"Measured: {kind}", share(hit) if kind in kinds else (np.nan, np.nan, np.nan))
         agree = all(alike(printed[kind], 100 * hits[kind].mean()) for kind in kinds.drop("Else"))
+        row["Measured: Unsettled"] = 100 * study.main(landscape, optimizer)["unsettled"] / STARTS
         rows.append(row | {"Alike": "yes" if agree else "no"})
     table = pd.DataFrame(rows)
     sheet.table(
         "functions-table-five",
         table,
-        caption="The supplement's Table 5 beside ours, in percent, with 95% intervals. GM is the global minimum and "
+        caption="The supplement's Table 5 beside ours, in percent, with 95% intervals. Ours are by basin. "
+        "GM is the global minimum and "
         "LM the four nearest local ones together. Rows are alike if Fisher's exact test at 5% separates neither.",
         source=[PRINTED, study.source],
         covers=["2:T5"],
@@ -188,32 +215,32 @@ def _table_five(study: Study, sheet: Sheet) -> None:
         },
     )
 
-# %% ../../nbs/report/functions.ipynb #1d5a065f
+# %% ../../nbs/report/functions.ipynb #e8ab0e36
 def _gain(study: Study, sheet: Sheet, name: str, family: tuple[str, ...]) -> str:
     printed, ours, theirs, verdicts = _printed()["GM"], [], [], []
-    for landscape in ("beale", "rosenbrock"):
-        reached = study.outcomes[[f"{landscape} {optimizer}" for optimizer in ("gd", *family)]].eq("GM") * 100
-        gain = paired_difference(reached.iloc[:, 1:].mean(axis=1), reached.iloc[:, 0])
-        verdicts.append(above(gain.low, gain.high))
+    for landscape in LANDSCAPES:
+        reached = _reached(study, landscape)
+        gain = paired_difference(reached[list(family)].mean(axis=1), reached["gd"])
+        verdicts += [above(gain.low, gain.high)] if reached["gd"].min() == 0 else []  # Else nothing can gain.
         ours.append(f"{title(landscape)} {interval(gain.value, gain.low, gain.high, '+.1f')}")
+    for landscape in printed.index.unique("landscape"):
         shares = printed[landscape]
         theirs.append(f"{title(landscape)} {number(shares[list(family)].mean() - shares['gd'], '+.1f')}")
     sheet.claim(
         2,
-        f"{name} the global minimum more often than gradient descent",
+        f"{name} a global minimum more often than gradient descent",
         printed=f"Its Table 5, mean gain in points: {'; '.join(theirs)}",
-        measured=f"At our untuned settings: {'; '.join(ours)}",
+        measured=f"By basin, tuned: {'; '.join(ours)}",
         verdict=agreed(verdicts),
-        see="functions-table-five",
+        see="functions-gains",
     )
     return "; ".join(ours)
 
 
 def _claims(study: Study, sheet: Sheet) -> None:
     noise = _gain(study, sheet, "Noise and SAM reach", OPTIMIZERS[1:4])
-    sheet.fact(
-        "functions-gain", {"noise": noise, "hopping": _gain(study, sheet, "Basin hopping reaches", OPTIMIZERS[4:])}
-    )
+    hopping = _gain(study, sheet, "Basin hopping reaches", OPTIMIZERS[4:])
+    sheet.fact("functions-gain", {"noise": noise, "hopping": hopping})
     best = max(OPTIMIZERS, key=lambda name: study.outcomes[f"rastrigin {name}"].eq("GM").sum())
     found, low, high = share(study.outcomes[f"rastrigin {best}"] == "GM")
     most = f"{_printed()['GM']['rastrigin'].max():.0f}%"
@@ -239,5 +266,5 @@ def write(results: Results, scale: str, sheet: Sheet) -> None:
         sheet.claim(2, "The optimizers' stationary distributions on the test functions", printed="Its Table 5")
         return
     study = load(results, scale)
-    for section in (_distributions, _end_points, _table_five, _claims, flat_minima, printed_comparison):
+    for section in (_distributions, _gains, _end_points, _table_five, _claims, flat_minima, printed_comparison):
         section(study, sheet)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['preference', 'flat_minima', 'printed_comparison']
 
-# %% ../../nbs/report/functions_questions.ipynb #bc7037c0
+# %% ../../nbs/report/functions_questions.ipynb #46369071
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -15,9 +15,9 @@ from .functions_shares import Study, brackets, cells, share, title
 from .sheet import Sheet
 from .verdicts import CONTRADICTED, SUPPORTED, UNDECIDED, agreed, below, interval, number
 from ..stats.means import paired_difference
-from ..studies.functions import STRENGTHS
+from ..studies.functions import STRENGTHS, knob
 
-# %% ../../nbs/report/functions_questions.ipynb #e9f96a23
+# %% ../../nbs/report/functions_questions.ipynb #6f962d3d
 def preference(verdicts: list[str]) -> str:
     "The verdict that all decided strengths share, or undecided."
     return agreed([verdict for verdict in verdicts if verdict != UNDECIDED] or [UNDECIDED])
@@ -27,7 +27,7 @@ def _shifts(study: Study) -> pd.DataFrame:
     curvature, trials = study.listed("himmelblau")["curvature"], study.part("strength")
     descent, rows = study.outcomes["himmelblau gd"], []
     for trial in trials.itertuples():
-        reached, option = study.outcomes[trial.trial], STRENGTHS[trial.optimizer][0]
+        reached, option = study.outcomes[trial.trial], knob(trial.optimizer)
         shift = paired_difference(reached.map(curvature), descent.map(curvature), confidence=1 - 0.05 / len(trials))
         both = reached.isin(curvature.index) & descent.isin(curvature.index)
         rows.append(
@@ -35,6 +35,7 @@ def _shifts(study: Study) -> pd.DataFrame:
                 "Optimizer": title(trial.optimizer),
                 "Strength": f"{'ρ' if option == 'rho' else option} {getattr(trial, option):g}",
                 "Pairs": int(both.sum()),
+                "Unsettled": int(trial.unsettled),
                 "Moved (%)": 100 * (reached != descent)[both].mean(),
                 **cells("Change in curvature", (shift.value, shift.low, shift.high)),
                 "Flatter?": below(shift.low, shift.high),
@@ -67,7 +68,7 @@ def _curvature_figure(study: Study, sheet: Sheet) -> None:
     ) as axes:
         for ax, landscape in zip(axes, ("three-hump-camel", "six-hump-camel", "himmelblau"), strict=False):
             _draw_shares(ax, study, landscape, {title(name): f"{landscape} {name}" for name in ("gd", *STRENGTHS)})
-            ax.set_title(f"{title(landscape)}, default strengths")
+            ax.set_title(f"{title(landscape)}, tuned strengths")
         strong = {"GD": "himmelblau gd"} | {title(name): trial for name, trial in strongest.items()}
         _draw_shares(axes[3], study, "himmelblau", strong)
         axes[3].set_title("Himmelblau, greatest strengths")
@@ -84,7 +85,7 @@ def flat_minima(study: Study, sheet: Sheet) -> None:
         "functions-flatter",
         table,
         caption="Himmelblau: the curvature of the minimum reached, minus that of the minimum which gradient descent "
-        "reaches from the same start. Negative is flatter. Pairs are the starts from which both reach a minimum, and "
+        "reaches from the same start. Negative is flatter. Pairs are the starts from which both end in a basin, and "
         f"Moved is the share of those that reach different ones. The {len(table)} intervals hold jointly at 95%.",
         source=study.source,
         formats={"Moved (%)": ".1f", "Change in curvature": ".1f"},
@@ -104,7 +105,6 @@ def flat_minima(study: Study, sheet: Sheet) -> None:
             "largest": "; ".join(largest),
             "range": f"{curvature.min():.0f} to {curvature.max():.0f}",
             "mean": number(study.outcomes["himmelblau gd"].map(curvature).mean(), ".0f"),
-            "settle": f"{study.part('strength')['settle'].iloc[0]:,}",
         },
     )
     sheet.claim(

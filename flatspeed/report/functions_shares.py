@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['KINDS', 'Study', 'load', 'share', 'cells', 'brackets', 'title']
 
-# %% ../../nbs/report/functions_shares.ipynb #5948565d
+# %% ../../nbs/report/functions_shares.ipynb #a5219a6b
 from dataclasses import dataclass
 
 import pandas as pd
 from scipy import stats
 
 from ..core.errors import FlatspeedError
-from ..exploring import DIVERGED, NOT_CONVERGED, UNLISTED
+from ..exploring import DIVERGED, UNLISTED
 from .sources import Source, measured
-from ..studies.functions import STUDY, trials
+from ..studies.basins import NO_MINIMUM
+from ..studies.functions import STUDY, trials, tuning_trials
 from ..studies.results import Results
 
-# %% ../../nbs/report/functions_shares.ipynb #26e19748
+# %% ../../nbs/report/functions_shares.ipynb #a3be8a89
 @dataclass(frozen=True)
 class Study:
     "The saved tables of the study."
@@ -32,6 +33,10 @@ class Study:
         "The trials of one part."
         return self.runs[self.runs["part"] == name]
 
+    def main(self, landscape: str, optimizer: str) -> pd.Series:
+        "The row of one main trial."
+        return self.runs[self.runs["trial"] == f"{landscape} {optimizer}"].iloc[0]
+
     def listed(self, landscape: str) -> pd.DataFrame:
         "The listed minima of one function, by label."
         return self.minima[self.minima["landscape"] == landscape].set_index("minimum")
@@ -41,7 +46,10 @@ def load(results: Results, scale: str) -> Study:
     "The study's tables, which must hold every trial with its present settings."
     runs, outcomes, ends, minima = (results.read(STUDY, table) for table in ("runs", "outcomes", "ends", "minima"))
     saved = set(zip(runs["trial"], runs["key"], strict=True))
-    missing = [trial.name for trial in trials() if (trial.name, trial.key) not in saved or trial.name not in outcomes]
+    missing = [trial.name for trial in tuning_trials() if (trial.name, trial.key) not in saved]
+    if not missing:
+        wanted = trials(runs[runs["part"] == "tuning"])
+        missing = [trial.name for trial in wanted if (trial.name, trial.key) not in saved or trial.name not in outcomes]
     if missing:
         raise FlatspeedError(
             f"{results.folder} lacks {len(missing)} trials, first {missing[0]!r}. "
@@ -49,12 +57,12 @@ def load(results: Results, scale: str) -> Study:
         )
     return Study(runs, outcomes, ends, minima, measured("the test functions", scale))
 
-# %% ../../nbs/report/functions_shares.ipynb #041a824b
+# %% ../../nbs/report/functions_shares.ipynb #a9c4c974
 KINDS = {
     "Global": "GM",
     "Listed local": "LM",
     "Unlisted minimum": UNLISTED,
-    "Not converged": NOT_CONVERGED,
+    "No minimum": NO_MINIMUM,
     "Diverged": DIVERGED,
 }
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIMULATED', 'within_run_correlation', 'split_tests', 'write_alarms']
 
-# %% ../../nbs/report/optimizers_alarms.ipynb #d09199ca
+# %% ../../nbs/report/optimizers_alarms.ipynb #d689544f
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -15,13 +15,13 @@ from scipy import stats
 
 from .. import plot
 from .optimizers_blocks import Block, source_of
-from .optimizers_populations import sets_of
 from .optimizers_printed import LEVEL
 from .sheet import Sheet
 from .sources import other
 from ..stats.estimate import Floats
 from ..stats.means import unpaired
-from ..stats.simulation import false_alarms
+from ..stats.populations import false_alarms
+from ..studies.optimizers_answers import sets_of
 
 # %% ../../nbs/report/optimizers_alarms.ipynb #d8ce6ed9
 def within_run_correlation(scores: Floats) -> float:
@@ -41,9 +41,9 @@ def split_tests(scores: Floats) -> pd.DataFrame:
         rows.append(np.less(p, LEVEL))
     return pd.DataFrame(rows, columns=["checkpoints", "runs"])
 
-# %% ../../nbs/report/optimizers_alarms.ipynb #b51fb454
+# %% ../../nbs/report/optimizers_alarms.ipynb #24764de7
 def _on_runs(block: Block) -> dict[str, object]:
-    sets = sets_of(block, "score")
+    sets = sets_of(block.checkpoints, "score")
     finished = block.runs.loc[block.runs["status"] != "diverged", "key"]
     set_a = sets[(sets["population"] == "SetA") & sets["key"].isin(finished)]
     by_optimizer = [

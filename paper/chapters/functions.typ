@@ -22,8 +22,13 @@ ten optimizers. They are the same code that trains networks in the next chapter.
 
 Each runs from the same #setting.starts random starts on each function of #see("functions-contours"), at rate #setting.lr
 and for #setting.budget gradient evaluations, so SAM takes half as many steps as the others. Basin hopping reports the
-best point that it saw, and the others their last. The supplement calls every end-point away from its listed minima
-"Else". We split that in three: a minimum that is not listed, a trajectory that has not converged, and one that diverged.
+best point that it saw, and the others their last. Each but GD first tries #setting.rungs strengths on
+#setting.tuning-starts other starts, and keeps the one that finds a global minimum most often.
+
+A noisy optimizer stops wherever its last kick left it, and SAM circles its minimum. So we name an end-point by its
+_basin_: the minimum to which a noiseless descent leads from it. That descent is no part of the budget, and beside each
+share we count the trajectories that were still _unsettled_ without it. The supplement calls every end-point away from its
+listed minima "Else". We split that in three: a minimum that is not listed, a valley that has no minimum, and divergence.
 
 #fig("functions-contours")
 
@@ -36,34 +41,32 @@ best point that it saw, and the others their last. The supplement calls every en
   == Where the trajectories end
 
   #see("functions-shares") shows the distributions and #see("functions-ends") some of the end-points.
-  #see("functions-distributions") has every number with its interval, and the tables after it give each minimum.
+  #see("functions-gains") sets each optimizer against GD. #see("functions-distributions") has every share with its
+  interval, and the tables after it give each minimum. Of the starts, these end in a global minimum's basin:
 
-  On Himmelblau's function all four minima are global, and every optimizer reaches one from at least
-  #found.himmelblau.worst of the starts. The other functions reward leaving a basin or following a valley. On the
-  three-hump camel GD finds the global minimum from #found.three-hump-camel.gd.Global of the starts, against
-  #found.three-hump-camel.best for the best (#found.three-hump-camel.by). On the six-hump camel the figures are
-  #found.six-hump-camel.gd.Global and #found.six-hump-camel.best (#found.six-hump-camel.by), and on Rastrigin's function
-  #found.rastrigin.gd.Global and #found.rastrigin.best (#found.rastrigin.by).
+  #for each in found.functions [
+    - *#each.name:* #each.gd under GD, and #each.best at best.
+      #if each.more != "" [More than under GD: #each.more.]
+      #if each.fewer != "" [Fewer: #each.fewer.]
+      #if each.more == "" and each.fewer == "" [No optimizer is shown to differ from GD.]
+  ]
 
-  "Else" means something different on each function. On Rastrigin's, #found.rastrigin.gd.at("Unlisted minimum") of GD's
-  trajectories end at a true minimum that the list leaves out. On Beale's, #found.beale.gd.at("Not converged") have not
-  converged when the budget ends. On Rosenbrock's, #found.rosenbrock.gd.Diverged diverge, because the rate is too high for
-  the steep walls on which they start.
+  Two functions say little here. All of Himmelblau's minima are global, and Rosenbrock's function has only one basin, so on
+  those a trajectory can miss only by diverging.
 
+  #tab("functions-gains")
   #fig("functions-shares")
   #fig("functions-ends")
 
   == Beside the printed table
 
   #see("functions-table-five") sets the supplement's Table 5 beside ours. For GD, #alike.gd rows are alike. That is no
-  confirmation: the rate, the budget and the domains were chosen to fit those rows, and other choices would fit too. The
-  other optimizers' settings were not fitted, and there #alike.others rows are alike.
+  confirmation: the rate, the budget and the domains were chosen so that GD's settled end-points fit those rows, and other
+  choices would fit too. The other optimizers were not fitted to the table, and there #alike.others rows are alike.
   #if alike.overfull != "" [Some printed rows cannot be distributions at all, since they sum to #alike.overfull.]
 
-  In the printed table, noise, SAM and basin hopping gain on GD. Our mean gains at the global minimum, in percentage
-  points and paired by start, are as follows. For noise and SAM: #fact("functions-gain").noise. For basin hopping:
-  #fact("functions-gain").hopping. Two things work against the first family here. A noisy optimizer is scored on its last
-  point, which the noise has just displaced, and SAM has half the steps with which to follow a long valley.
+  In the printed table, noise, SAM and basin hopping gain on GD. Our mean gains, in percentage points and paired by start,
+  are as follows. For noise and SAM: #fact("functions-gain").noise. For basin hopping: #fact("functions-gain").hopping.
 
   #tab("functions-table-five")
 
@@ -72,8 +75,8 @@ best point that it saw, and the others their last. The supplement calls every en
   A common account of these optimizers is that they are shaken out of sharp minima and stay in flat ones.
   #see("functions-curvature") plots each minimum's share against its curvature, the top eigenvalue of the Hessian. The
   camels cannot test that account, because their minima differ in depth as well. Himmelblau's are equally deep, with
-  curvatures from #flat.range. There we ran each optimizer at three strengths, gave the last #flat.settle evaluations to
-  plain descent, and compared the minimum reached with the one that GD reaches from the same start
+  curvatures from #flat.range. There we ran each optimizer at three strengths, and compared the minimum of its basin with
+  the one that GD reaches from the same start
   (#see("functions-flatter")).
 
   We credit an optimizer with a preference if some strength shows one and none shows the opposite. By that rule,
@@ -103,7 +106,8 @@ best point that it saw, and the others their last. The supplement calls every en
   == Limits
 
   The intervals cover the randomness of the starts and of the noise, and not our choice of settings, which matters far
-  more: a disagreement with the printed table shows that the supplement does not determine its numbers, not that they are wrong. The
+  more: a disagreement with the printed table shows that the supplement does not determine its numbers, not that they are wrong.
+  Tuning chose the strongest setting on offer in #found.strongest cases, where a stronger one might do better still. The
   answer on flatness rests on four minima of one function, whose basins differ in size and position as well as in
   curvature. Two dimensions say little about a network's millions.
 ]
