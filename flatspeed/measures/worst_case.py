@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STEPS', 'worst_case']
 
-# %% ../../nbs/measures/worst_case.ipynb #06ce9089
+# %% ../../nbs/measures/worst_case.ipynb #a0fd50af
 import math
 from typing import NamedTuple
 
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .derivatives import differentiable, loss_and_gradient, sample_se, sample_size
-from .noise import Array
+from .draws import Array
 from .subject import Reading, Subject, Undefined
 
-# %% ../../nbs/measures/worst_case.ipynb #c36f837a
+# %% ../../nbs/measures/worst_case.ipynb #e70d0185
 STEPS = 20
 
 
@@ -25,25 +25,26 @@ class _Point(NamedTuple):
     offset: Tensor
     loss: float
     by_batch: Array
+    weights: list[float]
     gradient: Tensor
 
 
 def _visit(subject: Subject, offset: Tensor, scale: Tensor | float) -> _Point:
     "The sample's loss at `centre + scale * offset`, and its gradient with respect to `offset`."
     subject.place(offset * scale)
-    losses, sizes, gradient = [], [], torch.zeros_like(offset)
+    losses, weights, gradient = [], [], torch.zeros_like(offset)
     for batch in subject.sample(sample_size(subject)):
         loss, part = loss_and_gradient(subject, batch)
-        gradient += part * len(batch[1])
         losses.append(loss)
-        sizes.append(len(batch[1]))
+        weights.append(subject.weight(batch))
+        gradient += part * weights[-1]
     by_batch = np.array(torch.stack(losses).tolist())
-    point = _Point(offset, float(np.average(by_batch, weights=sizes)), by_batch, gradient * scale / sum(sizes))
-    if not (math.isfinite(point.loss) and gradient.isfinite().all()):
+    mean = float(np.average(by_batch, weights=weights))
+    if not (math.isfinite(mean) and gradient.isfinite().all()):
         raise Undefined("The loss or its gradient is not finite within the ball. Try a smaller rho.")
-    return point
+    return _Point(offset, mean, by_batch, weights, gradient * scale / sum(weights))
 
-
+# %% ../../nbs/measures/worst_case.ipynb #0a58dd7b
 def worst_case(subject: Subject, rho: float, *, adaptive: bool = False) -> Reading:
     "The largest rise of the loss found within radius `rho`, and the standard error from sampling the data."
     scale = subject.centre.abs() if adaptive else 1.0
@@ -55,4 +56,4 @@ def worst_case(subject: Subject, rho: float, *, adaptive: bool = False) -> Readi
             offset = best.offset + uphill * (stride * rho / uphill.norm())
             point = _visit(subject, offset * (rho / offset.norm()).clamp(max=1), scale)
             best, stride = (point, min(2 * stride, 16)) if point.loss >= best.loss else (best, min(stride, 2) / 2)
-    return Reading((best.loss - start.loss, sample_se(subject, list(best.by_batch - start.by_batch))))
+    return Reading((best.loss - start.loss, sample_se(subject, list(best.by_batch - start.by_batch), start.weights)))

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/plot/init.ipynb #692f7601
+# %% ../../nbs/plot/init.ipynb #82e6e90d
 from .common import shared_legend, style
+from .densities import spectrum
 from .lines import curves, error_against_noise
 from .points import measure_against_gap, populations, tau
 from .surfaces import landscape, loss_slice
@@ -19,6 +20,7 @@ __all__ = [
     "measure_against_gap",
     "populations",
     "shared_legend",
+    "spectrum",
     "style",
     "tau",
 ]
