@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['measure']
 
-# %% ../../nbs/cli/measuring.ipynb #55d9f27f
-import copy
+# %% ../../nbs/cli/measuring.ipynb #557e1f7f
+import functools
 import math
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,30 +23,23 @@ from ..core.factories import import_factory, is_factory
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/cli/measuring.ipynb #65d91420
+# %% ../../nbs/cli/measuring.ipynb #95a2f181
 def _check(model: str | None, run: str | None, **own: object) -> None:
     if (model is None) == (run is None):
         raise FlatspeedError("Name either a model, as package.module:factory with --data, or a stored run with --run.")
-    if model is not None and Path(model).is_file():
+    if model is not None and (Path(model).is_file() or (Path(model).is_dir() and "/" in model)):
         raise FlatspeedError(
-            f"{model} is a file. Name the model as package.module:factory or file.py:factory, "
+            f"{model} is a path. Name the model as package.module:factory or file.py:factory, "
             "and give its checkpoint with --weights."
         )
     if model is not None and own["data"] is None:
         raise FlatspeedError("A model needs --data: a built-in name, an .npz file, an image folder or a factory.")
+    if model is not None and own.get("settings") and own["weights"] is None:
+        raise FlatspeedError("--settings describes checkpoints. Give their folder with --weights.")
     if run is not None and (extra := [name for name, value in own.items() if value is not None]):
-        raise FlatspeedError(f"A stored run has its own data and weights. Leave out --{extra[0].replace('_', '-')}.")
-
-
-def _with_weights(model: Any, path: Path) -> Any:
-    "A copy of `model` with the weights in `path`."
-    from flatspeed.runner.opening import load_weights
-
-    if not path.is_file():
-        raise FlatspeedError(f"There is no weights file {path}. Check the path.")
-    twin = copy.deepcopy(model)
-    load_weights(twin, path.read_bytes(), path)
-    return twin
+        raise FlatspeedError(
+            f"A stored run has its own data, task and weights. Leave out --{extra[0].replace('_', '-')}."
+        )
 
 
 def _as_table(values: "pd.Series") -> "pd.DataFrame":
@@ -58,6 +51,60 @@ def _as_table(values: "pd.Series") -> "pd.DataFrame":
     rows = [(name, values[name], values.get(f"{name}_se", math.nan), notes.get(name, "")) for name in names]
     return pd.DataFrame(rows, columns=["measure", "value", "se", "note"])
 
+# %% ../../nbs/cli/measuring.ipynb #5c63f953
+def _factories(spec: Any, links: Any, examples: Any) -> tuple[Any, Any]:
+    "The model's factory with its own defaults, and as a sweep calls it."
+    from flatspeed.checkpoints.restoring import arguments_of
+    from flatspeed.runner.building import make_model
+
+    def swept(depth: int = spec.depth, width: int = spec.width, width_unit: int | None = None) -> Any:
+        return make_model(spec.replace(depth=depth, width=width, width_unit=width_unit), links, examples)
+
+    if (factory := links.factories.get("model")) is None:
+        return swept, swept
+    facts, sizes = {"classes": examples.classes, "shape": examples.shape}, {"depth": spec.depth, "width": spec.width}
+    unset = {
+        name: (facts | sizes)[name]
+        for name, each in arguments_of(factory).items()
+        if (name in facts | sizes and each.default is each.empty) or (name in facts and each.default is None)
+    }
+    return functools.partial(factory, **unset), swept
+
+
+def _named(spec: Any) -> tuple[tuple[Any, Any], dict[str, Any], dict[str, Any]]:
+    "The factories, the parts of the data, and the loss and the task."
+    from flatspeed.runner.building import check_fit, check_settings, make_loss, make_task
+    from flatspeed.runner.inputs import Examples, link
+
+    check_settings(spec)
+    examples = Examples(spec, links := link(spec))
+    check_fit(spec, examples)
+    task = {"loss_fn": make_loss(spec, links), "task": make_task(spec, links)}
+    return _factories(spec, links, examples), examples.sources(spec), task
+
+# %% ../../nbs/cli/measuring.ipynb #cc7b190b
+def _restored(factories: tuple[Any, Any], weights: Path | None) -> Any:
+    from flatspeed.checkpoints.restoring import Misfit, restore
+
+    try:
+        return restore(factories[0], weights, {})
+    except Misfit as misfit:
+        with suppress(Exception):
+            network = restore(factories[1], weights, {})
+            say(
+                f"{weights} fits the model with the data's classes and a spec's sizes, not with its factory's defaults."
+            )
+            return network
+        raise misfit
+
+
+def _stored(store: Path, run: str, device: str | None) -> tuple[tuple[Any, Any], dict[str, Any], dict[str, Any]]:
+    "As `_named`, for a run of a sweep."
+    from flatspeed.runner.opening import open_run
+
+    network, source, loss = open_run(store, run, device=device)
+    return (network, network), {"train": source}, {"task" if isinstance(loss, fs.Task) else "loss_fn": loss}
+
 # %% ../../nbs/cli/measuring.ipynb #6747b7fe
 def _plot(path: Path, model: Any, source: object, threshold: float, **options: Any) -> None:
     from flatspeed.measures.noise import error_curve
@@ -66,17 +113,58 @@ def _plot(path: Path, model: Any, source: object, threshold: float, **options: A
     value = "error" if curve["error"].notna().any() else "loss"
     save_plot(path, lambda ax: fs.plot.error_against_noise(curve, value=value, threshold=threshold, ax=ax))
 
-# %% ../../nbs/cli/measuring.ipynb #9d31fbd6
+# %% ../../nbs/cli/measuring.ipynb #d0895a6b
+def _measure_one(network: Any, source: Any, device: str | None, plot: Path | None, **options: Any) -> "pd.DataFrame":
+    from flatspeed.core.devices import pick_device
+
+    network, source = network.to(where := pick_device(device)), source.to(where)
+    if hasattr(options.get("loss_fn"), "to"):
+        options["loss_fn"].to(where)
+    values = fs.measure(network, source, **options)
+    if values.attrs["task"]:
+        say(f"Task: {values.attrs['task']}. Tensors measured: {len(values.attrs['parameters'])}.")
+    if plot:
+        shared = {name: options.get(name) for name in ("loss_fn", "task", "parameters", "seed", "batch_size")}
+        _plot(plot, network, source, options["threshold"], **shared)
+    return _as_table(values)
+
+# %% ../../nbs/cli/measuring.ipynb #94829655
+def _measure_many(
+    paths: Path, factory: Any, parts: dict[str, Any], plot: Path | None, **options: Any
+) -> "pd.DataFrame":
+    runs = fs.measure_checkpoints(paths, factory, parts["train"], test=parts["test"], **options)
+    say(f"Task: {runs.attrs['task']}. The values are kept in {options['store']}, for the next time.")
+    if plot:
+        first = runs.columns[runs.columns.get_loc("gen_gap") + 1]
+        save_plot(plot, lambda ax: fs.plot.measure_against_gap(runs, first, ax=ax))
+    return runs
+
+
+def _measure(
+    named: Any, weights: Path | None, initial: Path | None, many: dict[str, Any], **options: Any
+) -> "pd.DataFrame":
+    from flatspeed.checkpoints.finding import is_glob
+    from flatspeed.checkpoints.restoring import restore
+
+    factories, parts, task = named
+    if weights is not None and (weights.is_dir() or is_glob(weights) or many["settings"]):
+        start = initial and restore(factories[0], initial, {})
+        return _measure_many(weights, factories[0], parts, initial=start, **many, **task, **options)
+    network = _restored(factories, weights)
+    return _measure_one(network, parts["train"], initial=initial and restore(network, initial, {}), **task, **options)
+
+# %% ../../nbs/cli/measuring.ipynb #fe8337cc
+_MEASURES = "Names or file.py:function, between commas. By default PAC-Bayes and value sensitivity."
+_TASK = "classification, segmentation, binary, multilabel, regression, causal_lm or file.py:Task. By default inferred."
+
+# %% ../../nbs/cli/measuring.ipynb #bc076241
 def measure(
     model: Annotated[str | None, typer.Argument(help="package.module:factory or file.py:factory.")] = None,
-    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")] = None,
+    weights: Annotated[Path | None, typer.Option(help="A checkpoint; or a folder or quoted glob of them.")] = None,
     data: Annotated[str | None, typer.Option(help="A built-in name, .npz file, image folder or factory.")] = None,
     run: Annotated[str | None, typer.Option(help="Instead of a model: the start of a stored run's key.")] = None,
-    store: Annotated[Path, typer.Option(help="The store that holds --run.")] = Path("runs"),
-    measures: Annotated[
-        list[str] | None,
-        typer.Option(help="Names or file.py:function, between commas. By default PAC-Bayes and value sensitivity."),
-    ] = None,
+    store: Annotated[Path, typer.Option(help="The store that holds --run, or caches a folder's rows.")] = Path("runs"),
+    measures: Annotated[list[str] | None, typer.Option(help=_MEASURES)] = None,
     loss_fn: Annotated[str | None, typer.Option("--loss-fn", "--loss", help="As package.module:function.")] = None,
     train_size: Annotated[int | None, typer.Option(help="Use this many of the training examples.")] = None,
     seed: Annotated[int, typer.Option(help="One seed gives one result.")] = 0,
@@ -89,34 +177,34 @@ def measure(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1. By default the best there is.")] = None,
     format: FormatOption = Format.table,
     plot: PlotOption = None,
+    task: Annotated[str | None, typer.Option(help=_TASK)] = None,
+    parameters: Annotated[list[str] | None, typer.Option(help="Globs of weights' names, between commas.")] = None,
+    settings: Annotated[Path | None, typer.Option(metavar="FILE", help="A table of the checkpoints' settings.")] = None,
 ) -> None:
-    """Measure how flat a model is on its training data.
-
-    A factory is a function or class that returns the model. The figure shows the error against noise in the weights.
-
-    \b
-    Example:
-      flatspeed measure nets.py:build --weights final.pt --data train.npz
-      flatspeed measure --run 3fa9 --measures hessian_trace,margin
-    """
-    _check(model, run, data=data, weights=weights, loss_fn=loss_fn, train_size=train_size)
-    from flatspeed.runner.opening import open_model, open_run
-
+    _check(model, run, data=data, weights=weights, loss_fn=loss_fn, task=task, train_size=train_size, settings=settings)
+    options: dict[str, Any] = {"seed": seed, "threshold": threshold, "std": std, "rho": rho, "budget": budget}
+    options |= {"batch_size": batch_size, "parameters": listed(parameters), "device": device, "plot": plot}
     with redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
         wanted = [import_factory(name) if is_factory(name) else name for name in listed(measures) or []]
         if model is not None and data is not None:
-            opened = open_model(model, data, weights=weights, loss=loss_fn, train_size=train_size, device=device)
+            named = _named(fs.Spec(data=data, model=model, loss=loss_fn, task=task, train_size=train_size))
         else:
-            opened = open_run(store, str(run), device=device)
-        network, source, loss = opened
-        shared: dict[str, Any] = {"loss_fn": loss, "seed": seed, "batch_size": batch_size, "threshold": threshold}
-        start = None if initial is None else _with_weights(network, initial)
-        values = fs.measure(
-            network, source, measures=wanted or None, std=std, rho=rho, initial=start, budget=budget, **shared
-        )
+            named = _stored(store, str(run), device)
+        many = {"settings": settings, "store": store}
+        table = _measure(named, weights, initial, many, measures=wanted or None, **options)
     if model is not None and weights is None:
         say("Without --weights, the model was measured as its factory returns it.")
-    emit(_as_table(values), format)
-    if plot:
-        with redirect_stdout(sys.stderr):
-            _plot(plot, network, source, **shared)
+    emit(table, format)
+
+# %% ../../nbs/cli/measuring.ipynb #3df62e06
+measure.__doc__ = """Measure how flat a model is on its training data, or each model in a folder of checkpoints.
+
+A factory is a function or class that returns the model. The figure shows the error against noise in the weights;
+for a folder, the first measure against the generalisation gap.
+
+\b
+Example:
+  flatspeed measure nets.py:build --weights final.pt --data train.npz
+  flatspeed measure nets.py:build --weights saved/ --settings runs.csv --data train.npz --format csv
+  flatspeed measure --run 3fa9 --measures hessian_trace,margin
+"""
