@@ -3,6 +3,7 @@
 After adding to the public interface, record the addition: `python tests/test_promises.py`.
 """
 
+import importlib
 import inspect
 import io
 import json
@@ -42,8 +43,9 @@ def parameters(function):
 
 def interface():
     named = {name: getattr(fs, name) for name in fs.__all__ if name not in ("optim", "plot")}
-    for module in ("optim", "plot"):
-        named |= {f"{module}.{name}": getattr(getattr(fs, module), name) for name in getattr(fs, module).__all__}
+    for module in ("optim", "plot", "lightning", "transformers"):
+        names = importlib.import_module(f"flatspeed.{module}")
+        named |= {f"{module}.{name}": getattr(names, name) for name in names.__all__}
     named |= {"Spec.grid": fs.Spec.grid, "Spec.replace": fs.Spec.replace}
     named["optim.BasinHopping.restore_best"] = fs.optim.BasinHopping.restore_best
     found = {}

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from logs import log_rows
 from training import MLP, mlp_epochs, mlp_precision, worker
 
 import flatspeed as fs
@@ -94,6 +95,7 @@ def measure_all():
         found = [
             *import_time(),
             *share_of_peak(),
+            *log_rows(Path(folder) / "logs"),
             ("correlate, 10,000 runs: time", seconds(correlating(10_000)), "s", 10),
             ("correlate, 10,000 runs: memory", megabytes(correlating(10_000)), "MB", 1000),
             *growth("correlate, ten times the runs", correlating, 10_000),

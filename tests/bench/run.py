@@ -24,7 +24,7 @@ from row import NotMeasured
 from flatspeed.core.errors import FlatspeedError, choose
 
 OUT = Path(__file__).resolve().parents[2] / "paper" / "build"
-FILES = ("training", "sharpness", "optimizers", "correlation")
+FILES = ("training", "sharpness", "curvature", "tracking", "optimizers", "correlation")
 COLUMNS = ["name", "baseline_s", "flatspeed_s", "ratio", "ratio_low", "ratio_high", "target", "reached", "repeats"]
 COLUMNS += ["baseline_peak_mb", "flatspeed_peak_mb", "note"]
 
