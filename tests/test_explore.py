@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import flatspeed as fs
-from flatspeed.exploring import OPTIMIZERS
 from flatspeed.landscapes import LANDSCAPES
+from flatspeed.studies.functions import OPTIMIZERS
 
 
 def shares(ends):
