@@ -13,7 +13,8 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "api.md"
 MODULES = ("flatspeed", "flatspeed.optim", "flatspeed.plot", "flatspeed.lightning", "flatspeed.transformers")
 HEAD = """# Reference
 
-Generated from the docstrings by `make api`; `help(fs.measure)` shows the same. For the command line, see [Commands](commands.md).
+Generated from the docstrings by `make api`; `help(fs.measure)` shows the same.
+For the command line, see [Commands](commands.md).
 """
 
 

@@ -36,7 +36,7 @@ class _Backward(torch.autograd.Function):
         to_x, to_w = _gradients(g, x if dx is None else dx, w if dw is None else dw, ctx.geometry, wanted)
         return sum(terms[1:], terms[0]) if terms else None, to_x, to_w if wanted[1] else None, None, None
 
-# %% ../../nbs/measures/convolutions.ipynb #cab4e6d1
+# %% ../../nbs/measures/convolutions.ipynb #24fa4cc2
 class _Convolution(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -56,7 +56,8 @@ class _Convolution(torch.autograd.Function):
 
 def _convolve(layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim != 4 or layer.padding_mode != "zeros" or isinstance(layer.padding, str):
-        return nn.Conv2d._conv_forward(layer, x, weight, bias)
+        plain: Tensor = nn.Conv2d._conv_forward(layer, x, weight, bias)
+        return plain
     y: Tensor = _Convolution.apply(
         x, weight, (layer.stride, layer.padding, layer.dilation, False, (0, 0), layer.groups)
     )

@@ -59,7 +59,7 @@ def _width(subject: Subject, kinds: Sequence[str]) -> int:
     except Exception:  # If the fault is the model's own, the plain pass will show it.
         return 1
 
-# %% ../../nbs/measures/draws.ipynb #ce982d00
+# %% ../../nbs/measures/draws.ipynb #42d619bc
 class Draws(NamedTuple):
     "Scores by draw, noise level and kind, and what each draw's batch weighs, by draw and kind."
 
@@ -82,7 +82,8 @@ def _at_once(subject: Subject, stds: Sequence[float], kinds: Sequence[str], dire
     points = torch.cat([subject.centre.add(directions, alpha=std) for std in stds])
     repeated = each(batch[0], lambda column: torch.cat([column] * len(stds))), torch.cat([batch[1]] * len(stds))
     subject.spend(repeated[1])
-    return _together(subject, points, repeated, kinds)[1].unflatten(0, (len(stds), -1)).transpose(0, 1)
+    scores: Tensor = _together(subject, points, repeated, kinds)[1].unflatten(0, (len(stds), -1))
+    return scores.transpose(0, 1)
 
 # %% ../../nbs/measures/draws.ipynb #6d34eb0f
 class Drawer:

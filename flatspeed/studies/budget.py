@@ -18,12 +18,12 @@ from scipy.stats import rankdata
 import flatspeed as fs
 from ..spec import Spec
 
-# %% ../../nbs/studies/budget.ipynb #8ce217da
+# %% ../../nbs/studies/budget.ipynb #4b7efcbc
 def telling_first(specs: Sequence[Spec], axes: Sequence[str]) -> list[Spec]:
     "`specs`, which differ along the numeric fields `axes`, in the order in which to train them."
     ranks = rankdata([[getattr(spec, axis) for axis in axes] for spec in specs], method="dense", axis=0) - 1
     points = ranks / ranks.max(0).clip(1)
-    corner, distances = np.isin(points, (0, 1)).all(1), cdist(points, points)
+    corner, distances = np.asarray(np.isin(points, (0, 1)).all(1)), cdist(points, points)
     order: list[int] = []
     while left := [run for run in range(len(specs)) if run not in order]:
         order.append(max(left, key=lambda run: (corner[run], distances[run, order].min(initial=np.inf))))
