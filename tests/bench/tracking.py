@@ -46,6 +46,8 @@ def tracker():
         lambda: train(True),
         agree,
         target=1 / 1.1,
+        repeats=2,
+        warm_up=False,
         note=f"{EPOCHS * EXAMPLES // BATCH} steps of a small convolutional net, batch {BATCH}. The baseline is the "
         "same loop without the tracker, and ends with the same weights. The target is a cost of under 10%.",
     )
