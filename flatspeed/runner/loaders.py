@@ -16,12 +16,12 @@ from torch.utils.data import BatchSampler, DataLoader
 from ..core.sources import Batch, Indexed, Source
 from ..data.subsets import Rows
 
-# %% ../../nbs/runner/loaders.ipynb #d24fa797
+# %% ../../nbs/runner/loaders.ipynb #6ae14141
 class _Following(Source):
-    "A source that is trained on in a sampler's batches. `rows` has the sampler's number for each of its examples."
+    "A source that is trained on in a loader's batches. `rows` has the sampler's number for each of its examples."
 
-    def __init__(self, source: Source, sampler: Any, rows: list[int]) -> None:
-        self.source, self.sampler, self.rows, self.device = source, sampler, rows, source.device
+    def __init__(self, source: Source, loader: Any, rows: list[int]) -> None:
+        self.source, self.loader, self.rows, self.device = source, loader, rows, source.device
 
     def __len__(self) -> int:
         return len(self.source)
@@ -30,7 +30,13 @@ class _Following(Source):
         return self.source.take(rows, generator)
 
     def shuffled(self, size: int, order: torch.Generator, generator: torch.Generator | None = None) -> Iterator[Batch]:
-        places, sampler = {row: place for place, row in enumerate(self.rows)}, self.sampler
+        sampler = self.loader.batch_sampler
+        for owner in (self.loader, sampler, getattr(sampler, "sampler", None)):
+            if isinstance(own := getattr(owner, "generator", None), torch.Generator):
+                own.manual_seed(order.initial_seed())
+        if isinstance(self.source, Indexed):  # All of the loader's data, as it is.
+            return self.source.shuffled(size, order, generator)
+        places = {row: place for place, row in enumerate(self.rows)}
 
         def kept(rows: Iterable[int]) -> list[int]:
             return [places[row] for row in map(int, rows) if row in places]
@@ -43,7 +49,7 @@ class _Following(Source):
             parts[-2:] = [parts[-2] + parts[-1]]
         return (self.take(torch.tensor(part), generator) for part in parts)
 
-# %% ../../nbs/runner/loaders.ipynb #5c00f777
+# %% ../../nbs/runner/loaders.ipynb #875480e6
 def loader_of(source: object) -> "DataLoader[Any] | None":
     "The loader that `source`, or what it is a subset of, came with."
     while isinstance(source, Rows):
@@ -59,5 +65,5 @@ def batched_like(plain: Source, seen: Source) -> Source:
     rows = torch.arange(len(plain))
     while isinstance(whole, Rows):
         whole, rows = whole.source, whole.rows[rows]
-    following = _Following(seen, loader.batch_sampler, [whole.rows[row] for row in rows.tolist()])
-    return whole if seen is plain and len(plain) == len(whole) else following
+    source = whole if seen is plain and len(plain) == len(whole) else seen
+    return _Following(source, loader, [whole.rows[row] for row in rows.tolist()])
