@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDTH_UNITS', 'check_model', 'build_model']
 
-# %% ../../nbs/models/catalogue.ipynb #26de0a9d
+# %% ../../nbs/models/catalogue.ipynb #34769207
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,10 +17,11 @@ from ..core.factories import call_factory
 from .architectures import ARCHITECTURES
 from .nets import ConvNet, mlp
 from .pretrained import classifier, hub_name
+from .trunks import trunk_resnet, trunk_skipinit
 
-WIDTH_UNITS = {"skipinit": 25, "resnet": 25, "mlp": 8}
+WIDTH_UNITS = {"skipinit": 25, "resnet": 25, "mlp": 8, "trunk-skipinit": 8, "trunk-resnet": 6}
 
-# %% ../../nbs/models/catalogue.ipynb #564c5a03
+# %% ../../nbs/models/catalogue.ipynb #4fb6a2a8
 def check_model(name: str, shape: tuple[int, ...] | None) -> None:
     "Refuse an unknown name, or a model that cannot take examples of `shape` (None for text)."
     if hub_name(name) is None:
@@ -44,7 +45,7 @@ def build_model(
     unit: int | None,
     options: Mapping[str, Any],
 ) -> nn.Module:
-    "A new built-in model. The first study's three have `unit * width` channels or units."
+    "A new built-in model. The first study's have `unit * width` channels or units."
     check_model(name, shape)
     if shape is None:
         pretrained: nn.Module = call_factory(classifier, {"name": hub_name(name), "classes": classes, **options})
@@ -57,4 +58,6 @@ def build_model(
     size = width * (unit or WIDTH_UNITS[name])
     if name == "mlp":
         return mlp(shape, classes, depth=depth, units=size, **options)
+    if trunk := {"trunk-skipinit": trunk_skipinit, "trunk-resnet": trunk_resnet}.get(name):
+        return trunk(shape, classes, depth=depth, channels=size).to(memory_format=torch.channels_last)
     return ConvNet(shape[0], classes, depth=depth, channels=size, batch_norm=name == "resnet")
