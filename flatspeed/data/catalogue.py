@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BUILT_IN', 'data_root', 'locate', 'read_parts', 'factory_parts', 'count_classes', 'array_sources']
 
-# %% ../../nbs/data/catalogue.ipynb #9d18c5a4
+# %% ../../nbs/data/catalogue.ipynb #0a93a76b
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,11 +20,11 @@ from ..core.factories import call_factory
 from ..core.seeds import seeded
 from ..core.sources import Source, Tensors, as_source
 from .images import Parts, channel_moments, channels_first, read_cifar, read_digits, read_folder, read_npz
-from .text import TEXT_SETS, read_text
+from .text import TEXT_SETS, bags_of_words, read_text
 
 BUILT_IN = ("digits", "cifar10", "cifar100", *TEXT_SETS)
 
-# %% ../../nbs/data/catalogue.ipynb #bda52466
+# %% ../../nbs/data/catalogue.ipynb #0d29aa2e
 def data_root() -> Path:
     "The folder that holds the data sets."
     return Path(os.environ.get("FLATSPEED_DATA") or "~/.cache/flatspeed").expanduser().resolve()
@@ -46,10 +46,13 @@ def locate(name: str) -> Path:
 
 def read_parts(name: str, place: Path, options: Mapping[str, Any]) -> Parts:
     "Read the data `name` from the `place` that `locate` gave."
-    allowed = ["max_length"] if name in TEXT_SETS else ["pixel_range"]
+    bag = choose("encoding", options.get("encoding", "tokens"), ["tokens", "bag_of_words"]) != "tokens"
+    allowed = ["encoding", *([] if bag else ["max_length"])] if name in TEXT_SETS else ["pixel_range"]
     allowed += ["size"] if name not in BUILT_IN and place.is_dir() else []
     if unknown := set(options) - set(allowed):
         raise FlatspeedError(f"{name} has no data option {unknown.pop()!r}. It takes: {', '.join(allowed)}.")
+    if bag:
+        return {**bags_of_words(read_text(name, place))}
     if name in TEXT_SETS:
         return {part: (np.array(texts, dtype=object), y) for part, (texts, y) in read_text(name, place).items()}
     if name in BUILT_IN:

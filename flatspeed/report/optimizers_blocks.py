@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLAIN', 'OPTIMIZER_NAMES', 'TASK_NAMES', 'model_name', 'listed', 'Block', 'source_of', 'read_blocks']
 
-# %% ../../nbs/report/optimizers_blocks.ipynb #343724ba
+# %% ../../nbs/report/optimizers_blocks.ipynb #dd234850
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -17,10 +17,10 @@ from ..studies.optimizers import saved
 from ..studies.optimizers_answers import checkpoints
 from ..studies.optimizers_runs import OPTIMIZERS
 from ..studies.optimizers_short import SHORT
-from ..studies.optimizers_tasks import TINY_BERT, Task, tasks
+from ..studies.optimizers_tasks import Task, tasks
 from ..studies.results import Results
 
-# %% ../../nbs/report/optimizers_blocks.ipynb #1fe12089
+# %% ../../nbs/report/optimizers_blocks.ipynb #da381179
 PLAIN = "SGD"
 OPTIMIZER_NAMES = dict(
     zip(OPTIMIZERS, (PLAIN, "NiG", "NiM", "SAM", "NiG-BH", "NiM-BH", "NiG-MpBH", "NiM-MpBH"), strict=True)
@@ -34,7 +34,7 @@ _MODEL_NAMES = {
     "bert": "BERT",
     "distilbert": "DistilBERT",
     "roberta": "RoBERTa",
-    TINY_BERT: "BERT-Tiny",
+    SHORT["tweeteval"].spec.model: "BERT-Tiny",
 }
 
 

@@ -61,7 +61,7 @@ def data_fields(spec: Spec) -> tuple[object, ...]:
     "Two specs that agree on these have the same examples."
     return spec.data, spec.data_options, spec.train_size, spec.validation_size, spec.test_size, spec.data_seed
 
-# %% ../../nbs/runner/inputs.ipynb #03ff4c41
+# %% ../../nbs/runner/inputs.ipynb #7a65e3bc
 class Examples:
     "The checked subsets that a spec asks for."
 
@@ -70,7 +70,8 @@ class Examples:
             whole = factory_parts(links.factories["data"], spec.data_options)
         else:
             whole = read_parts(spec.data, links.place, spec.data_options)
-        self.classes, self.text = count_classes(spec.data, whole), spec.data in TEXT_SETS
+        self.classes, self.f1 = count_classes(spec.data, whole), spec.data in TEXT_SETS
+        self.text = self.f1 and spec.data_options.get("encoding", "tokens") == "tokens"
         self.parts: Parts = select(
             whole,
             train_size=spec.train_size,

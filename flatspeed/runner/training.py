@@ -39,12 +39,12 @@ from ..training.scoring import score
 
 SPEEDS = ("sotl", "sotl_e", "tse_ema")
 
-# %% ../../nbs/runner/training.ipynb #c1c6bc64
+# %% ../../nbs/runner/training.ipynb #ae25bffa
 def final_scores(spec: Spec, net: nn.Module, examples: Examples, task: Task) -> dict[str, float]:
     "The trained network's scores on all of every part, in float32."
     scores: dict[str, float] = {}
     for part in examples.parts:
-        seed, f1 = derive(spec.seed, "final", part), examples.text and part != "train"
+        seed, f1 = derive(spec.seed, "final", part), examples.f1 and part != "train"
         found = score(*seen_by(spec, net, examples, part), task=task, f1=f1, seed=seed)
         scores |= {f"{part}_{kind}": value for kind, value in (found | {"accuracy": 1 - found["error"]}).items()}
     kind = "loss" if math.isnan(scores["train_error"]) else "error"
@@ -97,7 +97,7 @@ class _Checkpoints:
         if late and state["history"][-1]["status"] == "running":
             raise OutOfTime
 
-# %% ../../nbs/runner/training.ipynb #8e25c766
+# %% ../../nbs/runner/training.ipynb #ac5ae469
 def _fit(spec: Spec, links: Links, examples: Examples, net: nn.Module, task: Task, **more: Any) -> pd.DataFrame:
     "Train `net` as the spec says, and leave it on its final weights."
     plain, model = examples.sources(spec)["train"], seen_by(spec, net, examples, "train")[0]
@@ -114,7 +114,7 @@ def _fit(spec: Spec, links: Links, examples: Examples, net: nn.Module, task: Tas
         validation=sets.get("validation"),
         task=task,
         scheduler=CosineAnnealingLR(optimizer, spec.epochs) if spec.schedule == "cosine" else None,
-        f1=examples.text,
+        f1=examples.f1,
         cuda_graph=spec.cuda_graph or links.factories.keys() <= {"data"},
         progress=False,
         **{name: getattr(spec, name) for name in shared},

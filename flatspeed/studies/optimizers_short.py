@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CIFAR100_SUBSET', 'SHORT', 'TRIALS', 'available', 'specs', 'best_trials', 'run_short', 'size_short']
 
-# %% ../../nbs/studies/optimizers_short.ipynb #8323939a
+# %% ../../nbs/studies/optimizers_short.ipynb #471fe9b8
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -17,15 +17,23 @@ from ..core.errors import FlatspeedError, warn
 from ..data.catalogue import data_root, locate
 from ..spec import Spec
 from .optimizers_runs import OPTIMIZERS, Trainer, configure, rounded, same_steps
-from .optimizers_tasks import SMALL_BERT, Task
+from .optimizers_tasks import Task
 
-# %% ../../nbs/studies/optimizers_short.ipynb #22bcd261
+# %% ../../nbs/studies/optimizers_short.ipynb #990db7c0
 CIFAR100_SUBSET = "cifar100-subset.npz"
 _RESNET = Spec(data="cifar10", model="resnet8", model_options={"stride": 2}, lr=0.05, weight_decay=5e-4).replace(
     schedule="cosine", epochs=20, epoch_evals=32, monitor=500, train_size=3000, validation_size=1000, test_size=2000
 )
 _IMAGES = Task(title="CIFAR-10", metric="accuracy", spec=_RESNET, strengths={"sam": 0.05, "nim": 1, "nig": 0.5}, hop=1)
-_IRONY = SMALL_BERT.replace(schedule="cosine", epochs=16, epoch_evals=16, monitor=256)
+_IRONY = Spec(
+    data="tweeteval",
+    model="hf:google/bert_uncased_L-2_H-128_A-2",
+    model_options={"freeze_embeddings": True, "dropout": 0.0},
+    data_options={"max_length": 32},
+    base="adamw",
+    lr=4e-4,
+    weight_decay=0.01,
+).replace(schedule="cosine", epochs=16, epoch_evals=16, monitor=256, validation_size=955)
 _TEXT = replace(_IMAGES, title="TweetEval", metric="f1", spec=_IRONY, strengths={**_IMAGES.strengths, "nig": 0.1})
 _EMOTIONS = _IRONY.replace(
     data="goemotions",
