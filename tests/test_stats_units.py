@@ -72,6 +72,26 @@ def test_every_interval_leaves_out_whole_units(options, unit):
         assert with_interval(found, name) == pytest.approx(expected), name
 
 
+def test_a_change_from_the_baseline_leaves_a_unit_out_of_both_groups():
+    runs = pd.concat({"a": seeded(0), "b": seeded(1).query("lr + width > 0"), "c": seeded(2)[:12]}, names=["group"])
+    runs = runs.reset_index("group").reset_index(drop=True)
+    found = fs.correlate(runs, measures="measure", by="group", given=["lr", "width"], baseline="a")
+
+    def change(rows):
+        a, b = (stats.kendalltau(own.measure, own.gen_gap).statistic for _, own in rows.groupby("group"))
+        return b - a
+
+    expected = slow_interval(change, runs[runs.group != "c"], ["lr", "width"], fisher=False)
+    assert with_interval(found.iloc[1], "tau_change") == pytest.approx(expected)
+    assert found.tau_change.isna().tolist() == [True, False, False] and np.isnan(found.tau_change_low[2])
+    for options, message in [
+        ({"by": "group", "baseline": "d"}, "Choose from: a, b, c"),
+        ({"baseline": "a"}, "one col"),
+    ]:
+        with pytest.raises(fs.FlatspeedError, match=message):
+            fs.correlate(runs, measures="measure", **options)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_block_that_loses_runs_weighs_less(seed):
     x, y, block, unit = np.random.default_rng(seed).integers([5, 5, 6, 8], size=(40, 4)).T

@@ -26,7 +26,7 @@ def _columns(frame: "pd.DataFrame", values: list[str] | None) -> list[str] | Non
     parts = ([value] if value.casefold() in whole else listed([value]) or [] for value in values or [])
     return [name for part in parts for name in part] or None
 
-# %% ../../nbs/cli/analysis.ipynb #86393fae
+# %% ../../nbs/cli/analysis.ipynb #4cb5b9eb
 def correlate(
     runs: Table,
     measures: Annotated[list[str] | None, typer.Option(help="Columns to try. By default the numeric ones.")] = None,
@@ -41,6 +41,7 @@ def correlate(
     test_size: Annotated[int | None, typer.Option(help="The number of test examples, for the sign error.")] = None,
     cluster: Annotated[list[str] | None, typer.Option(help="Columns whose runs are one unit in the intervals.")] = None,
     within: Annotated[list[str] | None, typer.Option(help="Columns to hold fixed in tau_within.")] = None,
+    baseline: Annotated[str | None, typer.Option(help="The group whose tau is subtracted in tau_change.")] = None,
     format: FormatOption = Format.table,
     plot: PlotOption = None,
 ) -> None:
@@ -70,6 +71,7 @@ def correlate(
         test_size=test_size,
         cluster=_columns(frame, cluster),
         within=_columns(frame, within),
+        baseline=baseline,
     )
     emit(result, format)
     if plot:

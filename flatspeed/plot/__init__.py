@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/plot/init.ipynb #82e6e90d
+# %% ../../nbs/plot/init.ipynb #96f315ee
 from .common import shared_legend, style
 from .densities import spectrum
 from .lines import curves, error_against_noise
-from .points import measure_against_gap, populations, tau
+from .points import differences, measure_against_gap, populations, tau
 from .surfaces import landscape, loss_slice
 
 __all__ = [
     "curves",
+    "differences",
     "error_against_noise",
     "landscape",
     "loss_slice",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Question', 'result_columns', 'answer']
 
-# %% ../../nbs/stats/answer.ipynb #e85dbc0a
+# %% ../../nbs/stats/answer.ipynb #3ee04a75
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,13 @@ import numpy as np
 
 from .estimate import FEWEST_UNITS, Estimate, Floats, Ints
 from .granulated import granulated_tau, reversals, tau_within
-from .kendall import jackknifed, tau_difference, tau_interval, tau_p, why_undefined
+from .kendall import jackknifed, tau_change, tau_difference, tau_interval, tau_p, why_undefined
 from .ncmi import ncmi
 from .pairs import settings
 from .partial import partial_rho
 from .sign_error import sign_error
 
-# %% ../../nbs/stats/answer.ipynb #3870b992
+# %% ../../nbs/stats/answer.ipynb #b38fbd40
 @dataclass(frozen=True)
 class Question:
     "All that is asked of each measure. The arrays have a row for each row of the table."
@@ -33,12 +33,13 @@ class Question:
     within: Ints | None = None
     controls: Floats | None = None
     rival: Floats | None = None
+    baseline: Ints | None = None  # The rows of the group whose tau is subtracted.
     convention: str = "jiang"
     interval: bool = True
     confidence: float = 0.95
     test_size: int | None = None
 
-# %% ../../nbs/stats/answer.ipynb #9f8aad56
+# %% ../../nbs/stats/answer.ipynb #2564a31c
 def _with_interval(name: str) -> list[str]:
     return [name, f"{name}_low", f"{name}_high"]
 
@@ -54,6 +55,8 @@ def result_columns(question: Question) -> list[str]:
         names += _with_interval("tau_difference")
     if question.within is not None:
         names += _with_interval("tau_within")
+    if question.baseline is not None:
+        names += _with_interval("tau_change")
     return [*names, "n_units", "p", "p_adjusted", "left_out", "note"]
 
 # %% ../../nbs/stats/answer.ipynb #34a63848
@@ -114,7 +117,7 @@ def _add_grid(row: _Row) -> None:
         filled, cells = settings(grid).max() + 1, math.prod(len(np.unique(column)) for column in grid.T)
         row.notes += [note, f"incomplete grid: {filled:,} of {cells:,} settings" if filled < cells else ""]
 
-# %% ../../nbs/stats/answer.ipynb #881168d8
+# %% ../../nbs/stats/answer.ipynb #8e2cf845
 def _add_options(row: _Row) -> None:
     controls, rival, within = row.question.controls, row.question.rival, row.question.within
     if controls is not None:
@@ -130,13 +133,19 @@ def _add_options(row: _Row) -> None:
         row.add("tau_within", tau_within(*row.pair(runs), within[runs], **row.options(runs)), row.question.interval)
 
 
+def _add_change(row: _Row) -> None:
+    if (baseline := row.question.baseline) is not None and not np.isin(row.used, baseline).any():
+        runs = np.concatenate([row.used, baseline[~np.isnan(row.pair(baseline)).any(axis=0)]])
+        row.add("tau_change", tau_change(*row.pair(runs), np.isin(runs, baseline), **row.options(runs)))
+
+
 def answer(question: Question, measure: Floats, rows: Ints) -> dict[str, Any]:
     "The statistics of `measure` on these rows of the table, and under 'reversals' those that were found."
     row = _Row(question, measure, rows)
     if reason := why_undefined(*row.pair(row.used)):
         row.notes.append(reason)
     else:
-        for add in (_add_tau, _add_grid, _add_options):
+        for add in (_add_tau, _add_grid, _add_options, _add_change):
             add(row)
     counts = {"n": len(row.used), "n_units": row.units, "left_out": len(rows) - len(row.used)}
     return row.values | counts | {"note": "; ".join(filter(None, row.notes))}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST_RUNS', 'MOST_SIDES', 'compare']
 
-# %% ../../nbs/stats/comparison.ipynb #330184a5
+# %% ../../nbs/stats/comparison.ipynb #00fd93dc
 import math
 import os
 from itertools import combinations
@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from ..core.errors import FlatspeedError, choose, real, warn
+from ..core.errors import FlatspeedError, real, warn
 from . import means
-from .columns import Names, assemble, codes, floats, groups, named, refuse_overlap, setting_of
+from .columns import Names, assemble, codes, floats, groups, named, refuse_overlap, setting_of, value_of
 from .estimate import Floats, Ints, confidence_level
 from .grids import Mix, grid_columns, mismatch
 from .pairs import dense
@@ -151,7 +151,7 @@ def _units(frame: pd.DataFrame, names: list[str]) -> Ints:
         return np.arange(len(frame))
     return np.where((codes(frame, names) < 0).any(axis=1), -1, setting_of(frame, names))
 
-# %% ../../nbs/stats/comparison.ipynb #91d9f0c6
+# %% ../../nbs/stats/comparison.ipynb #49cceabf
 def _names(frame: pd.DataFrame, by: str) -> list[Any]:
     "The values to compare, in order of appearance."
     count = codes(frame, [by]).max(initial=-1) + 1
@@ -164,13 +164,7 @@ def _names(frame: pd.DataFrame, by: str) -> list[Any]:
         )
     return [label[by] for label, _ in groups(frame, [by])]
 
-
-def _baseline(baseline: object, names: list[Any]) -> Any:
-    "The value that `baseline` is, or that it spells."
-    spelt = {str(name): name for name in names}
-    return baseline if baseline in names else spelt[choose("baseline", str(baseline), spelt)]
-
-# %% ../../nbs/stats/comparison.ipynb #24d0d003
+# %% ../../nbs/stats/comparison.ipynb #274d615a
 def compare(
     results: pd.DataFrame | str | os.PathLike[str],
     *,
@@ -219,7 +213,7 @@ def compare(
     if nameless := int(frame[by].isna().sum()):
         warn(f"Left out {nameless} of {len(frame)} rows, which have no {by}.")
         frame = frame[frame[by].notna()]
-    chosen = None if baseline is None else _baseline(baseline, names)
+    chosen = None if baseline is None else value_of("baseline", baseline, names)
     values, units = floats(frame, metric), _units(frame, unit_names)
     run = setting_of(frame, [*labels, by, *unit_names]) if unit_names else units
     axes = grid_columns(frame, run, [metric, by, *labels, *unit_names])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['correlate']
 
-# %% ../../nbs/stats/correlation.ipynb #da490bbd
+# %% ../../nbs/stats/correlation.ipynb #d998d307
 import os
 from typing import Any
 
@@ -25,6 +25,7 @@ from flatspeed.stats.columns import (
     named,
     refuse_overlap,
     setting_of,
+    value_of,
 )
 from .estimate import Floats, Ints, confidence_level
 from .grids import repeats_settings, varying
@@ -33,7 +34,7 @@ from .ncmi import CONVENTIONS
 from ..tables.columns import find_column
 from ..tables.reading import read_table
 
-# %% ../../nbs/stats/correlation.ipynb #a643dcec
+# %% ../../nbs/stats/correlation.ipynb #9f271ae7
 _MOST_CATEGORIES = 100
 
 
@@ -51,6 +52,13 @@ def _control(frame: pd.DataFrame, name: str) -> Floats:
 def _levels(frame: pd.DataFrame, names: list[str]) -> Ints:
     "A number for each row's combination of these columns, or -1 if it lacks one."
     return np.where((codes(frame, names) < 0).any(axis=1), -1, setting_of(frame, names))
+
+
+def _baseline_rows(parts: list[tuple[dict[str, Any], Ints]], baseline: object) -> Ints:
+    if len(parts[0][0]) != 1:
+        raise FlatspeedError("baseline names one group of `by`, so `by` must be one column.")
+    rows = {value: rows for label, rows in parts for value in label.values()}
+    return rows[value_of("baseline", baseline, list(rows))]
 
 # %% ../../nbs/stats/correlation.ipynb #2f260369
 def _family(question: Question, measures: dict[str, Floats], rows: Ints) -> list[dict[str, Any]]:
@@ -79,7 +87,7 @@ def _warn_of_units(frame: pd.DataFrame, parts: list[Ints], clusters: list[str], 
             "may be far too narrow. Name the hyperparameters in `given`, or the independent units in `cluster`."
         )
 
-# %% ../../nbs/stats/correlation.ipynb #dcd6d2f3
+# %% ../../nbs/stats/correlation.ipynb #a9f7dbff
 def correlate(
     runs: pd.DataFrame | str | os.PathLike[str],
     *,
@@ -95,6 +103,7 @@ def correlate(
     test_size: int | None = None,
     cluster: Names = None,
     within: Names = None,
+    baseline: object = None,
 ) -> pd.DataFrame:
     """How well each measure predicts `target`, in a table with a row per run.
 
@@ -120,6 +129,7 @@ def correlate(
         cluster: Columns, such as the architecture, whose runs share their luck. Each combination is then one unit,
             in place of the setting. An interval needs five units. A run's own label makes each run a unit.
         within: Columns, such as the learning rate, to hold fixed in `tau_within`.
+        baseline: A value of `by`, which must be one column. That group's tau is subtracted from each other group's.
 
     Returns:
         A row per group and measure: the `by` columns, `measure`, `n` (runs used), `tau` (Kendall's tau-b over runs),
@@ -127,8 +137,8 @@ def correlate(
         independent units among the runs), `p` (of tau being 0), `p_adjusted` (Holm, over the group's measures),
         `left_out` (runs without a finite measure and target) and `note` (why a value that was asked for is NaN).
         `given` adds `sign_error_max` and `sign_error_mean`. `control` adds `rho`, Spearman's on the same runs.
-        `versus` adds `tau_difference`. `within` adds `tau_within`, the mean of tau over its levels. Every tau and rho
-        that was asked for has an interval, as `tau` has in `tau_low` and `tau_high`.
+        `versus` adds `tau_difference`. `within` adds `tau_within`, the mean of tau over its levels. `baseline` adds
+        `tau_change`. Every tau and rho that was asked for has an interval, as `tau` has in `tau_low` and `tau_high`.
 
     >>> correlate(published("runs"), by="group", given=["depth", "width", "lr"], control="pac_bayes_sharpness")
     """
@@ -151,6 +161,7 @@ def correlate(
         suspects={" and ".join(map(str, names)): _levels(frame, names) for names in suspects},
         controls=np.column_stack([_control(frame, name) for name in controls]) if controls else None,
         rival=None if versus is None else floats(frame, find_column(frame, versus)),
+        baseline=None if baseline is None else _baseline_rows(parts, baseline),
         convention=convention,
         interval=interval,
         confidence=confidence_level(confidence),
