@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import flatspeed as fs
+from flatspeed.models.catalogue import WIDTH_UNITS
 from flatspeed.runner import inputs
 from flatspeed.runner.building import check_fit, check_settings, make_model, seen_by
 from flatspeed.runner.optimizers import make_optimizer
@@ -37,7 +38,8 @@ def test_every_spec_builds_and_takes_a_step(scale, group, monkeypatch):
         data = examples.transformed(spec, "train", spec.views) if spec.augment else data
         history = fs.fit(model, data, make_optimizer(spec, net, data, None), epochs=1, device="cpu")
         assert history.status[0] != "diverged" and not torch.equal(head, before)
-        assert head.shape == (10, spec.width * (spec.width_unit or 8))
+        pixels = 16 if spec.model == "trunk-skipinit" else 1
+        assert head.shape == (10, pixels * spec.width * (spec.width_unit or WIDTH_UNITS[spec.model]))
 
 
 def test_two_stores_that_each_ran_out_of_time_add_up(tmp_path, monkeypatch):

@@ -1,22 +1,15 @@
 """The study of the six functions names basins rightly, tunes fairly, and its chapter says what the results hold."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib.figure import Figure
 from scipy.integrate import solve_ivp
 
 import flatspeed as fs
 from flatspeed.landscapes import LANDSCAPES
-from flatspeed.report import functions as chapter
-from flatspeed.report.sheet import Sheet
 from flatspeed.studies import functions
 from flatspeed.studies.basins import basins, descend, end_points
 from flatspeed.studies.results import Results
-
-COMMITTED = Results(Path(__file__).parents[1] / "paper" / "results" / "laptop")
 
 
 @pytest.mark.parametrize("name", LANDSCAPES)
@@ -75,25 +68,3 @@ def test_the_study_is_cached_by_its_settings_and_stops_in_time(tmp_path, monkeyp
     assert len(computed) == 3
     run(0.002)
     assert len(computed) == 5
-
-
-def test_the_chapter_reports_the_committed_trials_and_fails_on_a_missing_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
-    chapter.write(COMMITTED, "laptop", Sheet(tmp_path / "paper", "laptop"))
-    five, gains = (
-        pd.read_csv(tmp_path / f"paper/tables/functions-{name}.csv").set_index(["Function", "Optimizer"])
-        for name in ("table-five", "gains")
-    )
-    assert five.loc[("Beale", "GD"), "Printed: GM"] == pytest.approx(66)
-    assert five.loc[("Rastrigin", "GD"), "Printed: LM"] == pytest.approx(5.2)
-    row = gains.loc[("Beale", "NiM")]
-    again = end_points("beale", "nim", radius=row["Strength"])
-    assert [row["Global"], row["Unsettled"]] == pytest.approx(
-        [100 * (again["basin"] == "GM").mean(), 100 * again["unsettled"].mean()], abs=1
-    )
-
-    results = Results(tmp_path / "results")
-    tables = {name: COMMITTED.read("functions", name) for name in ("runs", "outcomes", "ends", "minima")}
-    results.save("functions", "functions", {}, **tables | {"runs": tables["runs"].iloc[1:]})
-    with pytest.raises(fs.FlatspeedError, match="himmelblau gd"):
-        chapter.write(results, "demo", Sheet(tmp_path / "again", "demo"))

@@ -1,6 +1,5 @@
 """The optimizer study is fair by construction, runs end to end, and each of its questions can come out either way."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,9 +14,7 @@ from flatspeed import FlatspeedError, explore
 from flatspeed.core.errors import FlatspeedWarning
 from flatspeed.models.catalogue import build_model, check_model
 from flatspeed.optim import BasinHopping
-from flatspeed.report.assemble import build
 from flatspeed.runner.optimizers import check_optimizer
-from flatspeed.runner.provenance import provenance
 from flatspeed.spec import columns, settings
 from flatspeed.studies import optimizers as study
 from flatspeed.studies import optimizers_short as short
@@ -52,7 +49,8 @@ def test_every_spec_is_valid_and_every_optimizer_gets_the_same(scale, name):
 
 @pytest.mark.parametrize("task", [tasks(scale)[name] for scale, name in EVERY_TASK] + list(short.SHORT.values()))
 def test_every_model_suits_its_task(task):
-    shape = None if task.metric == "f1" else (1, 8, 8) if task.spec.data == "digits" else (3, 32, 32)
+    tokens = task.metric == "f1" and "encoding" not in task.spec.data_options
+    shape = None if tokens else (1, 8, 8) if task.spec.data == "digits" else (3, 32, 32)
     for spec in task.spec.grid(model=[task.spec.model, *task.others]):
         check_model(spec.model, shape)
         if shape is not None:
@@ -102,13 +100,7 @@ def small(monkeypatch):
     return task
 
 
-def chapters(results, scale, out):
-    "Build the two chapters, and return their sheet."
-    assert build(results, scale, out, MANUSCRIPT, chapters=["optimizers"]).read_bytes().startswith(b"%PDF")
-    return json.loads((out / "sheet.json").read_text("utf-8"))
-
-
-def test_a_small_study_runs_once_and_reaches_the_paper(tmp_path, small, here):
+def test_a_small_study_runs_once(tmp_path, small, here):
     results, where = Results(tmp_path / "demo"), {"store": tmp_path / "store", "executor": here}
     with pytest.warns(FlatspeedWarning):
         assert study.run("demo", "digits", results=results, hours=1e-9, **where).empty and not results.provenance()
@@ -121,8 +113,8 @@ def test_a_small_study_runs_once_and_reaches_the_paper(tmp_path, small, here):
     assert all(race.loc[row.optimizer, "strength"] == row.strength for row in doses[doses["chosen"]][:3].itertuples())
 
     pd.testing.assert_frame_equal(study.run("demo", "digits", results=results, **where), runs)  # With no more work.
-    sheet = chapters(results, "demo", tmp_path / "out")
-    assert {claim["verdict"] for claim in sheet["claims"]} == {"undecided", "not run"}
+    found = verdicts(answers(small, *study.saved(results, "digits")))
+    assert {each.verdict for each in found.values()} == {"undecided", "not tested"}
 
 
 def test_every_pass_that_judges_a_hop_is_charged(tmp_path, small, here, monkeypatch):
@@ -198,7 +190,7 @@ def invented(task, *, overfit=0.0, error=0.0, sam=0.0, noise=0.0, flatter=1.0, s
     return pd.DataFrame(runs), pd.concat(epochs)
 
 
-YES, NO, OPEN = "supported", "contradicted", "undecided"
+YES, NO, OPEN = "holds", "fails", "undecided"
 
 
 @pytest.mark.parametrize(
@@ -220,28 +212,6 @@ YES, NO, OPEN = "supported", "contradicted", "undecided"
 def test_each_claim_can_come_out_either_way(world, expected):
     found = verdicts(answers(DIGITS, *invented(DIGITS, **world)))
     assert {name: found[name].verdict for name in expected} == expected
-
-
-def test_the_chapters_find_what_was_planted_and_name_what_is_missing(tmp_path):
-    results, task = Results(tmp_path / "full"), replace(tasks("full")["cifar10"], seeds=4)
-    runs, epochs = invented(task, overfit=0.03, sam=0.03, flatter=2, steps=1.5)
-    results.save("optimizers", "cifar10-race", provenance(), runs=runs, epochs=epochs)
-    sheet = chapters(results, "full", tmp_path / "out")
-    assert [claim["verdict"] for claim in sheet["claims"]] == [NO, NO, NO, NO, YES, NO, NO]
-    assert all(
-        claim["measured"].endswith("Not run on CIFAR-100, GoEmotions and TweetEval") for claim in sheet["claims"]
-    )
-    table = pd.read_csv(tmp_path / "out/tables/optimizers-doses.csv").set_index(["Optimizer", "Strength"])
-    assert table.loc[("SGLD", 2), "Size"] == pytest.approx((2 * 0.03 * 2 * 1000) ** 0.5)
-    assert table.xs(1, level=1)["Effect"].to_dict() == dict.fromkeys(["NiM", "NiG", "SGLD"], "harmless") | {
-        "SAM": "helps"
-    }
-
-
-def test_the_chapters_build_before_anything_has_run(tmp_path):
-    sheet = chapters(Results(tmp_path / "full"), "full", tmp_path / "out")
-    assert {claim["verdict"] for claim in sheet["claims"]} == {"not run"}
-    assert not any("measured here" in item["source"] for item in sheet["items"].values())
 
 
 def test_the_committed_short_runs_are_those_that_the_code_describes():

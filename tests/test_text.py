@@ -8,12 +8,15 @@ import random
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import flatspeed as fs
 from flatspeed import FlatspeedError
 from flatspeed.core.errors import FlatspeedWarning
 from flatspeed.data import text
@@ -128,6 +131,22 @@ def test_the_real_sets_have_their_published_sizes(name, sizes):
         pytest.skip(f"{name} is not under FLATSPEED_DATA")
     with warnings.catch_warnings(action="error"):
         assert [len(labels) for _, labels in text.read_text(name, root).values()] == sizes
+
+
+def test_an_mlp_learns_from_bags_of_words(tmp_path, monkeypatch):
+    tweets = ["so great #not", "a fine day", "great, rain again #not", "a day of rain"] * 8, np.array([1, 0] * 16)
+    monkeypatch.setattr("flatspeed.data.catalogue.read_text", lambda *_: dict.fromkeys(["train", "test"], tweets))
+    spec = fs.Spec(data="tweeteval", data_options={"encoding": "bag_of_words"}, model="mlp", lr=0.1, epochs=10)
+    with ThreadPoolExecutor(1) as here:
+        sweep = partial(fs.sweep, store=tmp_path, executor=here, measures=[], progress=False)
+        assert sweep(spec)["test_f1"].item() == 1
+        for changes, message in [
+            ({"model": "bert"}, "cannot read this data"),
+            ({"data_options": {"encoding": "bag"}}, "Choose from: tokens, bag_of_words"),
+            ({"data_options": {"encoding": "bag_of_words", "max_length": 9}}, "no data option 'max_length'"),
+        ]:
+            with pytest.raises(fs.FlatspeedError, match=message):
+                sweep(spec.replace(**changes))
 
 
 @pytest.fixture(scope="module")

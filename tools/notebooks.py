@@ -4,6 +4,7 @@ python tools/notebooks.py run NOTEBOOK...   export, run and clean these notebook
 python tools/notebooks.py check             fail if the package differs from a fresh export
 """
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,8 @@ def run(path: Path) -> None:
     notebook = read_nb(path)
     shell = CaptureShell(path)
     try:
-        shell.run_all(notebook, exc_stop=True)
+        with contextlib.chdir(path.parent):
+            shell.run_all(notebook, exc_stop=True)
     except Exception:
         sys.exit(shell.prettytb(path))
     clean_nb(notebook, allowed_cell_metadata_keys=["tags"])
@@ -45,7 +47,7 @@ def check() -> None:
     for path in (ROOT / "nbs").rglob("*.ipynb"):
         # nbdev skips names that start with an underscore, so a package's `__init__` comes from `init.ipynb`.
         name = path.relative_to(ROOT / "nbs").with_name("__init__.py" if path.stem == "init" else f"{path.stem}.py")
-        exempt = name.parts[0] in ("experiments", "tutorials") or ".ipynb_checkpoints" in name.parts
+        exempt = name.parts[0] in ("experiments", "paper", "tutorials") or ".ipynb_checkpoints" in name.parts
         if not exempt and not (ROOT / "flatspeed" / name).exists():
             sys.exit(f"{path.relative_to(ROOT)} exports nothing to flatspeed/{name}. Check its directives.")
 

@@ -1,31 +1,24 @@
 """Rebuild the paper: `make paper`, `make report` and `make publish` call this."""
 
 import argparse
-import contextlib
-import os
-import shutil
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
 
-import papermill
 import torch
+from manuscript import ROOT, build, execute, renew
 
 from flatspeed.cli.sweeps import duration
 from flatspeed.core.devices import pick_device
 from flatspeed.core.errors import FlatspeedError, choose, real
-from flatspeed.report.assemble import build
 from flatspeed.runner.cluster import cores
 from flatspeed.studies import flatness, functions, optimizers
 from flatspeed.studies.replication import SCORES, beside_print
 from flatspeed.studies.results import SCALES, Results
 
-ROOT = Path(__file__).resolve().parent.parent
 STUDIES = {"flatness": flatness, "functions": functions, "optimizers": optimizers}
 STARTED = time.monotonic()
-RESERVE = 90  # Seconds of HOURS that are kept for starting a notebook, saving its results, and the PDF.
+RESERVE = 150  # Seconds of HOURS that are kept for starting a notebook, saving its results, and the PDF.
 
 
 def chosen_groups(scale: str, names: str) -> list[tuple[str, str]]:
@@ -57,41 +50,12 @@ def show_rows(results: Results, group: str) -> None:
                 print(f"  {score:<22}{row[score]:>8.3f}{row[f'{score}_printed']:>8.3f}")
 
 
-@contextlib.contextmanager
-def kernel_log(path: Path) -> Iterator[TextIO]:
-    "Send standard error to `path`, and yield the real one. An interrupted kernel prints its internals there."
-    with os.fdopen(os.dup(2), "w") as terminal, path.open("w") as log:
-        os.dup2(log.fileno(), 2)
-        try:
-            yield terminal
-        finally:
-            os.dup2(terminal.fileno(), 2)
-
-
-def execute(study: str, output: Path, parameters: dict[str, object]) -> None:
-    "Run a study's notebook, and keep the executed copy."
-    notebook = ROOT / "nbs" / "experiments" / f"{study}.ipynb"
-    if unknown := set(parameters) - set(papermill.inspect_notebook(notebook)):  # papermill would only warn.
-        raise FlatspeedError(f"{notebook} has no parameter {unknown.pop()!r}. Restore its `parameters` cell and tag.")
-    try:
-        with kernel_log(output.with_suffix(".log")) as terminal:
-            options = {"kernel_name": "python3", "progress_bar": False, "stderr_file": terminal, "cwd": ROOT}
-            executed = papermill.execute_notebook(notebook, output, parameters, **options)
-    except papermill.PapermillExecutionError as error:
-        if error.ename in ("FlatspeedError", "StoreError", "Damaged"):
-            raise FlatspeedError(error.evalue) from error
-        raise
-    if any(cell.cell_type == "code" and cell.metadata.papermill.status != "completed" for cell in executed.cells):
-        raise KeyboardInterrupt  # papermill swallows Ctrl-C.
-
-
 def train(asked: argparse.Namespace, out: Path, results: Results) -> None:
     "Run the groups that were asked for, in order, until the time is up."
     deadline = None if asked.hours is None else STARTED + 3600 * real("HOURS", asked.hours, above=0)
     groups = chosen_groups(asked.scale, asked.group)
     if not asked.scheduler:  # A cluster's devices are not known here.
         announce(asked.scale, groups)
-    (out / "notebooks").mkdir(parents=True, exist_ok=True)
     shared = {"scale": asked.scale, "store": str(Path(asked.store).resolve()), "results": str(results.folder)}
     for number, (study, group) in enumerate(groups, 1):
         hours = None if deadline is None else (deadline - time.monotonic() - RESERVE) / 3600
@@ -100,7 +64,7 @@ def train(asked: argparse.Namespace, out: Path, results: Results) -> None:
             return
         print(f"[{number}/{len(groups)}] {group}", flush=True)
         parameters = shared | {"group": group, "scheduler": asked.scheduler or None, "hours": hours}
-        execute(study, out / "notebooks" / f"{group}.ipynb", parameters)
+        execute(ROOT / "nbs" / "experiments" / f"{study}.ipynb", out / "notebooks" / f"{group}.ipynb", parameters)
         if group in flatness.ON_REQUEST:
             show_rows(results, group)
 
@@ -114,10 +78,7 @@ def main() -> None:
     asked = parser.parse_args()
     scale = choose("scale", asked.scale, SCALES)
     out, kept = ROOT / "paper" / "build" / scale, ROOT / "paper" / "results" / scale
-    results, headline = (
-        Results(kept if asked.action == "report" else out / "results"),
-        (asked.action, scale) == ("report", "laptop"),
-    )
+    results = Results(kept if asked.action == "report" else out / "results")
     if asked.action == "paper":
         train(asked, out, results)
         if asked.hours and not results.provenance():
@@ -132,12 +93,12 @@ def main() -> None:
         for study in STUDIES:
             Results(kept).pack(study, "epochs")
         print(f"Copied the results to {kept.relative_to(ROOT)}.")
+    elif (asked.action, scale) == ("report", "laptop"):
+        build(out)
+        renew(out)
+        print("Wrote paper/paper.pdf, the outputs of nbs/paper, and the README's findings.")
     else:
-        pdf = build(results, scale, out, ROOT / "paper", full=Results(kept.with_name("full")) if headline else None)
-        print(f"Wrote {pdf.relative_to(ROOT)}.")
-    if headline:  # What the README shows and links to.
-        shutil.copy(out / "paper.pdf", ROOT / "paper" / "paper.pdf")
-        shutil.copy(out / "figures" / "flatness-gap.svg", ROOT / "docs" / "measures-against-gap.svg")
+        print(f"Wrote {build(out, {scale: str(results.folder)}).relative_to(ROOT)}.")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ RECIPE_OF: dict[str, dict[str, Any]] = {
 CALIBRATION = {("mlp", 2, 16, 0.01), ("mlp", 2, 16, 0.001), ("mlp", 4, 16, 0.001)}  # Group, depth, width and rate.
 CALIBRATION |= {(group, 2, 8, lr) for group in ("control", "resnet") for lr in (0.001, 0.01)}
 
-# %% ../../nbs/studies/flatness.ipynb #80d11264
+# %% ../../nbs/studies/flatness.ipynb #ec59f001
 @dataclass(frozen=True)
 class Scale:
     "The control's spec, the grid, and each group's cap on epochs."
@@ -64,7 +64,7 @@ _PRINTED: dict[str, tuple[float, ...]] = {
 SIZES = {
     "demo": Scale(
         _CONTROL.replace(data="digits", train_size=300, width_unit=2),
-        {"depth": (3, 4), "width": (8, 16), "lr": (0.003, 0.006, 0.01)},
+        {"depth": (3, 4), "width": (8, 12, 16), "lr": (0.006, 0.01)},
         epochs=(100, 70, 40, 100, 100, 80),
         temperature=1e-2,
         budget=4096,

@@ -24,7 +24,7 @@ SET_SIZE = 50  # The paper's: models in SetA, and in SetB.
 FITTED = 0.05  # A higher training error is unfinished.
 RATIO = 1.1  # The margin of a loss, a sharpness or a number of steps.
 
-# %% ../../nbs/studies/optimizers_answers.ipynb #8029cf77
+# %% ../../nbs/studies/optimizers_answers.ipynb #30407b41
 def contrast(
     rows: pd.DataFrame,
     metric: str,
@@ -32,13 +32,14 @@ def contrast(
     baseline: object,
     words: tuple[str, str],
     margin: float | None,
+    confidence: float = 0.95,
     **more: Any,
 ) -> pd.DataFrame:
     "Each value of `by` against `baseline`: a difference, or without `margin` a ratio. `words` say higher, lower."
     values = rows[metric].astype(float)
     table = rows[[by, "seed", *more.values()]].assign(value=values if margin else np.log(values.where(values > 0)))
     width = margin or math.log(RATIO)
-    pairs = fs.compare(table, metric="value", by=by, baseline=baseline, margin=width, **more)
+    pairs = fs.compare(table, metric="value", by=by, baseline=baseline, margin=width, confidence=confidence, **more)
     sizes = pairs[["difference", "low", "high"]].rename(columns={"difference": "value"}).astype(float)
     verdict = pairs["verdict"].replace({"a higher": words[0], "b higher": words[1]})
     beyond = verdict.isin(words) & ((sizes["low"] > width) | (sizes["high"] < -width))
@@ -72,8 +73,10 @@ def papers_way(points: pd.DataFrame) -> pd.DataFrame:
         table[f"{prefix}p"], table[f"{prefix}p_t_test"] = tests["p_mann_whitney"], tests["p_t_test"]
     return table
 
-# %% ../../nbs/studies/optimizers_answers.ipynb #f316ff31
-def lowest_against_best(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, setting: str = "tuned") -> pd.DataFrame:
+# %% ../../nbs/studies/optimizers_answers.ipynb #85c07180
+def lowest_against_best(
+    task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, setting: str = "tuned", confidence: float = 0.95
+) -> pd.DataFrame:
     "For each model and optimizer: SetB minus SetA in `score`, SetB over SetA in `train_loss`, and the paper's way."
     tables = []
     for model, own in runs[runs["setting"] == setting].groupby("model", sort=False):
@@ -83,7 +86,7 @@ def lowest_against_best(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, se
         error = own["train_error"].fillna(1.0).groupby(own["optimizer"], sort=False).median()
         table = pd.DataFrame({"model": model, "train_error": error, "fitted": error <= FITTED}, index=error.index)
         tests = [
-            contrast(sets, metric, "population", "SetA", words, margin, within="optimizer")
+            contrast(sets, metric, "population", "SetA", words, margin, confidence, within="optimizer")
             for metric, margin in [("score", task.margin), ("train_loss", None)]
         ]
         paths = points.groupby("optimizer", sort=False)["train_loss"].sum()
@@ -92,11 +95,13 @@ def lowest_against_best(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, se
         tables.append(table.join([*tests, papers_way(points)]))
     return pd.concat(tables).reset_index(names="optimizer") if tables else pd.DataFrame()
 
-# %% ../../nbs/studies/optimizers_answers.ipynb #7beca611
+# %% ../../nbs/studies/optimizers_answers.ipynb #26c65631
 READINGS = ("equal steps", "equal gradients")
 
 
-def against(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, baseline: str = "sam") -> pd.DataFrame:
+def against(
+    task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, baseline: str = "sam", confidence: float = 0.95
+) -> pd.DataFrame:
     "For each reading, set and optimizer of the race: its test `score` minus the baseline's, and the gradients charged."
     race = runs[runs["setting"] == "tuned"]
     if baseline not in set(race["optimizer"]):
@@ -105,7 +110,7 @@ def against(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, baseline: str 
     for reading, budget in zip(READINGS, (math.inf, task.spec.epochs * (task.spec.epoch_evals or 1)), strict=True):
         seen = points[points["charged"] <= budget]
         for name, rows in sets_of(seen).groupby("population"):
-            table = contrast(rows, "score", "optimizer", baseline, ("better", "worse"), task.margin)
+            table = contrast(rows, "score", "optimizer", baseline, ("better", "worse"), task.margin, confidence)
             spent = seen.groupby("optimizer")["charged"].max()
             tables.append(table.assign(reading=reading, population=name, gradients=spent / spent[baseline]))
     return pd.concat(tables).reset_index(names="optimizer")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CLAIMS', 'Verdict', 'answers', 'verdicts']
 
-# %% ../../nbs/studies/optimizers_claims.ipynb #c30c3464
+# %% ../../nbs/studies/optimizers_claims.ipynb #d4bf6de7
 from typing import NamedTuple
 
 import pandas as pd
@@ -13,8 +13,9 @@ import pandas as pd
 from .optimizers_answers import READINGS, against, at_equal_loss, dose_response, lowest_against_best
 from .optimizers_runs import OPTIMIZERS
 from .optimizers_tasks import Task
+from .verdicts import FAILS, HOLDS, NOT_TESTED, UNDECIDED
 
-# %% ../../nbs/studies/optimizers_claims.ipynb #ca998fe6
+# %% ../../nbs/studies/optimizers_claims.ipynb #91e23747
 CLAIMS = {
     "score": "Models of lowest training loss (SetA) score as well as the best (SetB)",
     "loss": "SetA and SetB have the same training loss",
@@ -29,7 +30,7 @@ CLAIMS = {
 class Verdict(NamedTuple):
     "A verdict, and the count that it rests on."
 
-    verdict: str = "not run"
+    verdict: str = NOT_TESTED
     measured: str = ""
 
 
@@ -38,16 +39,16 @@ def _count(verdicts: pd.Series) -> str:
 
 
 def _decide(agree: pd.Series, disagree: pd.Series, measured: str) -> Verdict:
-    verdict = "supported" if agree.all() else "contradicted" if disagree.all() else "undecided"
-    return Verdict(verdict if len(agree) else "undecided", measured)
+    verdict = HOLDS if agree.all() else FAILS if disagree.all() else UNDECIDED
+    return Verdict(verdict if len(agree) else UNDECIDED, measured)
 
-# %% ../../nbs/studies/optimizers_claims.ipynb #6655a77c
+# %% ../../nbs/studies/optimizers_claims.ipynb #667afe88
 def _same(sets: pd.DataFrame, metric: str) -> Verdict:
     if sets.empty:
         return Verdict()
     fitted = sets[sets["fitted"]]
     if fitted.empty:
-        return Verdict("undecided", "no optimizer fitted the training set")
+        return Verdict(UNDECIDED, "no optimizer fitted the training set")
     verdicts, unfinished = fitted[f"{metric}_verdict"], len(sets) - len(fitted)
     measured = f"{_count(verdicts)}, and beyond the margin in {fitted[f'{metric}_beyond'].sum()}"
     measured += f"; {unfinished} more are unfinished" if unfinished else ""
@@ -63,17 +64,17 @@ def _match(table: pd.DataFrame) -> Verdict:
     control, rows = rows.loc["sgd", "score_verdict"], rows.drop("sgd")
     measured = f"against SAM, {_count(rows['score_verdict'])}, and “{control}” for the plain optimizer"
     if control != "worse":
-        return Verdict("undecided", f"{measured}, so SAM shows no gain to match")
+        return Verdict(UNDECIDED, f"{measured}, so SAM shows no gain to match")
     matches = rows["score_verdict"].isin(["equivalent", "better"])
     return _decide(matches, ~matches & rows["score_beyond"], measured)
 
-# %% ../../nbs/studies/optimizers_claims.ipynb #a737c8b6
+# %% ../../nbs/studies/optimizers_claims.ipynb #998013a6
 def _helps(doses: pd.DataFrame) -> Verdict:
     if doses.empty:
         return Verdict()
     verdicts = doses["score_verdict"]
     no_gain = verdicts.isin(["equivalent", "harms"]).all() and doses["optimizer"].nunique() == 4
-    verdict = "supported" if (verdicts == "helps").any() else "contradicted" if no_gain else "undecided"
+    verdict = HOLDS if (verdicts == "helps").any() else FAILS if no_gain else UNDECIDED
     return Verdict(verdict, f"{_count(verdicts)} doses")
 
 
@@ -84,13 +85,13 @@ def _follows(doses: pd.DataFrame, outcome: str, claimed: str) -> Verdict:
     measured = f"{_count(verdicts)} flatter doses" if len(verdicts) else f"none of {len(doses)} doses is flatter"
     return _decide(verdicts == claimed, ~verdicts.isin([claimed, "undecided", "too few runs"]), measured)
 
-# %% ../../nbs/studies/optimizers_claims.ipynb #4cf5d248
-def answers(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    "The four questions' tables, and the first question's on further architectures."
+# %% ../../nbs/studies/optimizers_claims.ipynb #31f1ba94
+def answers(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame, confidence: float = 0.95) -> dict[str, pd.DataFrame]:
+    "The four questions' tables, and the first question's on further architectures. `confidence` is the race's."
     return {
-        "sets": lowest_against_best(task, runs, epochs),
-        "architectures": lowest_against_best(task, runs[runs["model"] != task.spec.model], epochs, "base"),
-        "sam": against(task, runs, epochs),
+        "sets": lowest_against_best(task, runs, epochs, confidence=confidence),
+        "architectures": lowest_against_best(task, runs[runs["model"] != task.spec.model], epochs, "base", confidence),
+        "sam": against(task, runs, epochs, confidence=confidence),
         "doses": dose_response(task, runs, epochs),
         "flatness": at_equal_loss(task, runs),
     }

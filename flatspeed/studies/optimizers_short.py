@@ -19,12 +19,13 @@ from ..spec import Spec
 from .optimizers_runs import OPTIMIZERS, Trainer, configure, rounded, same_steps
 from .optimizers_tasks import Task
 
-# %% ../../nbs/studies/optimizers_short.ipynb #990db7c0
+# %% ../../nbs/studies/optimizers_short.ipynb #80e0ed01
 CIFAR100_SUBSET = "cifar100-subset.npz"
 _RESNET = Spec(data="cifar10", model="resnet8", model_options={"stride": 2}, lr=0.05, weight_decay=5e-4).replace(
     schedule="cosine", epochs=20, epoch_evals=32, monitor=500, train_size=3000, validation_size=1000, test_size=2000
 )
-_IMAGES = Task(title="CIFAR-10", metric="accuracy", spec=_RESNET, strengths={"sam": 0.05, "nim": 1, "nig": 0.5}, hop=1)
+_STRENGTHS = {"sam": 0.05, "nim": 1, "nig": 0.5}
+_IMAGES = Task(title="CIFAR-10", network="ResNet-8", metric="accuracy", spec=_RESNET, strengths=_STRENGTHS, hop=1)
 _IRONY = Spec(
     data="tweeteval",
     model="hf:google/bert_uncased_L-2_H-128_A-2",
@@ -34,7 +35,9 @@ _IRONY = Spec(
     lr=4e-4,
     weight_decay=0.01,
 ).replace(schedule="cosine", epochs=16, epoch_evals=16, monitor=256, validation_size=955)
-_TEXT = replace(_IMAGES, title="TweetEval", metric="f1", spec=_IRONY, strengths={**_IMAGES.strengths, "nig": 0.1})
+_TEXT = replace(
+    _IMAGES, title="TweetEval", network="BERT-Tiny", metric="f1", spec=_IRONY, strengths=_STRENGTHS | {"nig": 0.1}
+)
 _EMOTIONS = _IRONY.replace(
     data="goemotions",
     model_options={**_IRONY.model_options, "head_bias": -1.5},

@@ -16,12 +16,13 @@ from ..core.errors import choose
 from ..spec import Spec
 from .results import SCALES
 
-# %% ../../nbs/studies/optimizers_tasks.ipynb #c530de2c
+# %% ../../nbs/studies/optimizers_tasks.ipynb #3b5c4c23
 @dataclass(frozen=True, kw_only=True)
 class Task:
     "One data set at one scale, with its models and budgets."
 
     title: str
+    network: str = "MLP"
     metric: str  # "accuracy" or "f1"
     spec: Spec  # The main model under the plain optimizer.
     others: Mapping[str, float] = field(default_factory=dict)  # Further architectures, and their cost relative to it.
@@ -63,10 +64,11 @@ _IRONY = Task(
     common_loss=0.35,
 )
 
-# %% ../../nbs/studies/optimizers_tasks.ipynb #f55c0e93
+# %% ../../nbs/studies/optimizers_tasks.ipynb #e2d6407c
 _RESNET = Spec(data="cifar10", model="resnet50", lr=0.03, batch_size=128, augment=True, epochs=200, epoch_evals=352)
 _IMAGES = Task(
     title="CIFAR-10",
+    network="ResNet-50",
     metric="accuracy",
     spec=_RESNET.replace(validation_size=5000, monitor=10_000),
     others={"resnet18": 0.43, "resnet32": 0.06, "resnet101": 1.9, "wrn40-10": 6.2, "pyramidnet110": 3.6},
@@ -80,6 +82,7 @@ _BERT = Spec(data="tweeteval", model="bert", base="adamw", lr=3e-5, weight_decay
 _TEXT = replace(
     _IMAGES,
     title="TweetEval",
+    network="BERT",
     metric="f1",
     spec=_BERT.replace(epochs=200, epoch_evals=9, validation_size=955),
     others={"distilbert": 0.5, "roberta": 1.0},

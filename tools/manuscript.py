@@ -1,0 +1,107 @@
+"""From folders of results to the PDF: run the notebooks of `nbs/paper`, then Typst. Nothing is trained."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TextIO
+
+import papermill
+import typst
+from execnb.nbio import read_nb, write_nb
+from nbdev.clean import clean_nb
+
+from flatspeed.core.errors import FlatspeedError
+from flatspeed.report.saving import NotRun
+
+ROOT = Path(__file__).resolve().parent.parent
+# In the order in which their tables and figures stand in the appendix.
+CHAPTERS = (
+    *("claims", "methods", "first_paper", "rate", "recovery", "size", "unfinished", "curves"),
+    *("functions", "optimizers", "p_values", "second_paper"),
+)
+
+
+@contextlib.contextmanager
+def kernel_log(path: Path) -> Iterator[TextIO]:
+    "Send standard error to `path`, and yield the real one. An interrupted kernel prints its internals there."
+    with os.fdopen(os.dup(2), "w") as terminal, path.open("w") as log:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield terminal
+        finally:
+            os.dup2(terminal.fileno(), 2)
+
+
+def execute(notebook: Path, output: Path, parameters: Mapping[str, object]) -> None:
+    "Run a notebook in its own folder, and keep the executed copy."
+    if unknown := set(parameters) - set(papermill.inspect_notebook(notebook)):  # papermill would only warn.
+        raise FlatspeedError(f"{notebook} has no parameter {unknown.pop()!r}. Restore its `parameters` cell and tag.")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with kernel_log(output.with_suffix(".log")) as terminal:
+            options = {"kernel_name": "python3", "progress_bar": False, "stderr_file": terminal, "cwd": notebook.parent}
+            executed = papermill.execute_notebook(notebook, output, dict(parameters), **options)
+    except papermill.PapermillExecutionError as error:
+        if error.ename in ("FlatspeedError", "StoreError", "Damaged", "NotRun"):
+            raise (NotRun if error.ename == "NotRun" else FlatspeedError)(error.evalue) from error
+        raise
+    if any(cell.cell_type == "code" and cell.metadata.papermill.status != "completed" for cell in executed.cells):
+        raise KeyboardInterrupt  # papermill swallows Ctrl-C.
+
+
+def typeset(out: Path, *, findings: bool, missing: list[str]) -> Path:
+    "Compile the manuscript on what the chapters saved. A failure leaves any earlier PDF as it was."
+    saved: dict[str, Any] = {"items": {}, "values": {}}
+    for path in filter(Path.exists, (out / "chapters" / f"{name}.json" for name in CHAPTERS)):
+        for kind, entries in json.loads(path.read_text("utf-8")).items():
+            if twice := saved[kind].keys() & entries.keys():
+                raise FlatspeedError(f"Two chapters save {twice.pop()!r}. Rename it in nbs/paper/{path.stem}.ipynb.")
+            saved[kind] |= entries
+    (out / "saved.json").write_text(json.dumps(saved | {"findings": findings, "missing": missing}), "utf-8")
+    shutil.copytree(ROOT / "paper" / "text", out, dirs_exist_ok=True)
+    try:  # Tags for each cell of the run tables would double the file's size.
+        content = typst.compile(str(out / "main.typ"), ignore_system_fonts=True, pdf_tags=False)
+    except typst.TypstError as error:
+        raise FlatspeedError(f"The paper does not build. {error.diagnostic}") from error
+    (out / ".paper.pdf.part").write_bytes(content)
+    return (out / ".paper.pdf.part").replace(out / "paper.pdf")
+
+
+def build(out: Path, results: Mapping[str, str] | None = None) -> Path:
+    "The paper of the committed results; or for other `results`, by scale, the table of claims and the appendix."
+    for folder in ("chapters", "tables", "figures"):
+        shutil.rmtree(out / folder, ignore_errors=True)
+    parameters, missing = {"out": str(out)} | ({} if results is None else {"results": dict(results)}), []
+    for name in CHAPTERS:
+        try:
+            execute(ROOT / "nbs" / "paper" / f"{name}.ipynb", out / "notebooks" / "paper" / f"{name}.ipynb", parameters)
+        except NotRun as runs:
+            missing.append(str(runs))
+    return typeset(out, findings=results is None, missing=missing)
+
+
+def readme(out: Path) -> str:
+    "The README, with the findings of the paper in `out`."
+    found = json.loads(typst.query(str(out / "main.typ"), "<finding>", field="value", ignore_system_fonts=True))
+    lines = "".join(f"- **{title}** {' '.join(text.split())}\n" for title, text in found)
+    text = (ROOT / "README.md").read_text("utf-8")
+    return re.sub(r"(?<=<!-- findings -->\n).*(?=<!-- /findings -->)", lambda _: lines, text, flags=re.DOTALL)
+
+
+def renew(out: Path) -> None:
+    "Put a paper of the committed results in place: the PDF, the README's findings and figure, the notebooks' outputs."
+    shutil.copy(out / "paper.pdf", ROOT / "paper" / "paper.pdf")
+    shutil.copy(out / "figures" / "rate-plot.svg", ROOT / "docs" / "rate.svg")
+    (ROOT / "README.md").write_text(readme(out), "utf-8")
+    for name in CHAPTERS:
+        notebook, executed = (read_nb(top / "paper" / f"{name}.ipynb") for top in (ROOT / "nbs", out / "notebooks"))
+        ran = [cell for cell in executed.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+        for cell, done in zip(notebook.cells, ran, strict=True):
+            if cell.cell_type == "code":
+                cell["outputs"] = done.outputs
+        clean_nb(notebook, allowed_cell_metadata_keys=["tags"])
+        write_nb(notebook, ROOT / "nbs" / "paper" / f"{name}.ipynb")
