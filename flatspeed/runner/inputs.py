@@ -21,7 +21,7 @@ from ..core.factories import import_factory, is_factory
 from ..core.modules import is_own
 from ..core.sources import Source
 from ..data.augment import Augmented
-from ..data.catalogue import array_sources, count_classes, factory_parts, locate, read_parts
+from ..data.catalogue import PIXEL_OPTIONS, array_sources, count_classes, factory_parts, locate, read_parts
 from ..data.images import Parts
 from ..data.subsets import fingerprint, select
 from ..data.text import TEXT_SETS, encode
@@ -79,7 +79,10 @@ class Examples:
             test_size=spec.test_size,
             seed=spec.data_seed,
         )
-        self.fingerprint, self._pixel_range = fingerprint(self.parts), spec.data_options.get("pixel_range")
+        self.fingerprint, self._pixels = (
+            fingerprint(self.parts),
+            [spec.data_options.get(each) for each in PIXEL_OPTIONS],
+        )
         self.sampled = any(part not in whole or len(y) < len(whole[part][1]) for part, (_, y) in self.parts.items())
         self._encoded: dict[str, dict[str, Source]] = {}
 
@@ -87,7 +90,7 @@ class Examples:
     def _tensors(self) -> tuple[dict[str, Source], Tensor | None]:
         if isinstance(self.parts["train"][0], Source):
             return {part: x for part, (x, _) in self.parts.items()}, None
-        return array_sources(self.parts, self._pixel_range)
+        return array_sources(self.parts, *self._pixels)
 
     @cached_property
     def shape(self) -> tuple[int, ...] | None:
@@ -95,7 +98,7 @@ class Examples:
         if self.text:
             return None
         x, y = self.parts["train"]
-        source = x if isinstance(x, Source) else array_sources({"train": (x[:1], y[:1])})[0]["train"]
+        source = x if isinstance(x, Source) else array_sources({"train": (x[:1], y[:1])}, *self._pixels)[0]["train"]
         first, _ = source.take(torch.zeros(1, dtype=torch.long))
         return tuple(first.shape[1:]) if isinstance(first, Tensor) else None
 

@@ -113,7 +113,7 @@ def specs(scale: str, group: str) -> list[Spec]:
         changes = {"depth": 2, "lr": 0.01, "precision": "float32"} | ({"batch_size": 128} if "128" in group else {})
         return [_grid("full", name)[0].replace(width=ROWS[name], **changes) for name in _rows_of(group)]
     if group in LADDER:
-        return [spec.replace(**LADDER[group]) for spec in _grid(scale, "mlp")]
+        return [spec.replace(**LADDER[group], precision="float32") for spec in _grid(scale, "mlp")]
     if group in SAVED_WITH:
         main = _grid(scale, SAVED_WITH[group])
         settings = FIRST_ROWS.get(group, RESEEDED)

@@ -42,14 +42,14 @@ _DIGITS = Task(
     common_loss=0.05,
     measure_budget=8192,
 )
-_MLP = Spec(data="cifar10", model="mlp", depth=2, width=16, lr=0.01, batch_size=256, precision="bfloat16").replace(
-    model_options={"init": "pytorch"}, data_options={"pixel_range": [-1, 1]}
+_MLP = Spec(data="cifar10", model="mlp", depth=2, width=16, lr=0.01, batch_size=256).replace(
+    model_options={"init": "pytorch"}, data_options={"pixel_range": [-1, 1], "frequencies": 768}
 )
 _CIFAR10 = Task(
     title="CIFAR-10",
     metric="accuracy",
     spec=_MLP.replace(epochs=200, epoch_evals=110, validation_size=5000, monitor=5000),
-    strengths={"sam": 0.015, "nim": 1.0, "nig": 1.0, "sgld": 1e-6},
+    strengths={"sam": 0.015, "nim": 0.5, "nig": 0.5, "sgld": 1e-6},
     common_loss=0.8,
     measure_budget=65_536,
 )
