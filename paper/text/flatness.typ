@@ -59,9 +59,27 @@ The misses are informative. Our sharpness is undefined, or far above print, for 
 If the threshold applies to the _rise_ in error, agreement with print goes from #cell("threshold-absolute").text #given(value("threshold-relative") > value("threshold-absolute"))[up to] #cell("threshold-relative").text.
 We noticed this after the runs, and have kept the definition as it is printed.
 
+The convolutional networks are harder to recover, since the paper names little more than their family.
+We screened candidates by their first epochs, and @choices describes the closest. #given("conv" not in saved.items)[None has been trained to the end], so we claim nothing for them.
+
 == How small a study may be <size>
 
+#let rung(size) = row("ladder", size + " images")
+#let small(group) = row("small", group, "600 images")
+
+A version of this study that takes minutes is tempting, and we began with one.
+To see what it costs, we trained the same MLPs with the same recipe on 7,000 and on 1,000 images, for more epochs (#see("ladder")).
+Over the whole grid, faster networks are flatter #given(("50,000", "7,000", "1,000").all(size => rung(size).both_tau.side == "positive"))[at every size].
+LADDER
+
 #show-saved("ladder")
+
+Our smallest setting has all six groups, on 600 images, with narrow networks and a recipe that is not the paper's (#see("size-plot")).
+There the central result itself turns: in the control, faster networks have _larger_ gaps, at #negative(small("Control").speed_tau).
+That is not noise, since a second seed ranks the gaps much as the first does, at #positive(row("seeds", "seed 1").tau).
+It is depth: deeper networks fit these few images sooner and generalise worse, at #negative(row("seeds", "speed, along depth").tau), while along width the paper's link holds, at #positive(row("seeds", "speed, along width").tau).
+A small study can thus give a precise and repeatable answer that is wrong for the large one, and so we let none contradict a paper.
+
 #show-saved("size-plot")
 
 == The null result under augmentation rests on unfinished runs <unfinished>

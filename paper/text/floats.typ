@@ -67,9 +67,14 @@
     header(("Claim", "By its own numbers: Evidence", "By its own numbers: Verdict", "By our runs: Setting and evidence", "By our runs: Verdict"), sides),
     ..for (paper, title) in ("1": [Flatness and training speed], "2": [Optimizers as populations]) {
       (table.header(level: 2, table.cell(colspan: 5, fill: luma(240), emph[Paper #paper: #title])),)
-      for row in rows("claims", paper) {
-        let ours = [#if row.setting.text != "" { emph(row.setting.text + ": ") }#row.ours.text]
-        (faint, ..(row.claim.text, row.printed.text, marked(row.by_print.text), ours, marked(row.by_us.text)).map(table.cell.with(breakable: false)))
+      for claim in rows("claims", paper).map(row => row.claim.text).dedup() {
+        let settings = rows("claims", paper, claim)
+        let theirs = (claim, settings.first().printed.text, marked(settings.first().by_print.text))
+        (faint, ..theirs.map(table.cell.with(rowspan: settings.len(), breakable: false)))
+        for row in settings {
+          let ours = [#if row.setting.text != "" { emph(row.setting.text + ": ") }#row.ours.text]
+          (ours, marked(row.by_us.text)).map(table.cell.with(breakable: false))
+        }
       }
     },
     heavy,

@@ -40,7 +40,8 @@ _SetB_ has those of best score, which is what its user wants.
 The paper picks SetB by the test score. We pick it on validation data, as a user would have to, and score both sets on test data.
 
 *Tasks.* The paper trains ResNet-50 and BERT @devlin2019 on four tasks.
-We could afford its design only with MLPs, on two of them: all of CIFAR-10, scored by accuracy, and the irony task of TweetEval @barbieri2020 as bags of words, scored by macro-F1.
+We could afford its design only with MLPs, on two of them: all of CIFAR-10, scored by accuracy, and the irony task of TweetEval @barbieri2020, scored by macro-F1.
+The first MLP reads an image as its #n("frequencies") strongest cosine frequencies, which makes it cheap to train, and the second reads a tweet as a bag of words.
 Short runs on CIFAR-100 and GoEmotions @demszky2020 appear in @second, and decide nothing.
 
 *Design.* First, NiG, NiM, SAM and SGLD each run at #spelt(value("rungs")) or more _doses_, each with three times the perturbation of the one before.

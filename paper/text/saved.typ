@@ -38,9 +38,9 @@
 // The same without its interval, which a table has.
 #let short(text) = text.split(" ").first()
 
-// A claim's verdict by its paper's own numbers ("print") or by our runs ("us").
-#let verdict(claim, by, word) = {
-  let (found,) = item("claims").rows.filter(row => row.claim.text.starts-with(claim))
+// A claim's verdict by its paper's own numbers ("print") or by our runs ("us"), `on` one task if there are several.
+#let verdict(claim, by, word, on: "") = {
+  let (found,) = item("claims").rows.filter(row => row.claim.text.starts-with(claim) and row.setting.text.starts-with(on))
   given(found.at("by_" + by).text == word, word)
 }
 
