@@ -79,10 +79,8 @@ class Examples:
             test_size=spec.test_size,
             seed=spec.data_seed,
         )
-        self.fingerprint, self._pixels = (
-            fingerprint(self.parts),
-            [spec.data_options.get(each) for each in PIXEL_OPTIONS],
-        )
+        self.fingerprint = fingerprint(self.parts)
+        self._pixels = [spec.data_options.get(each) for each in PIXEL_OPTIONS]
         self.sampled = any(part not in whole or len(y) < len(whole[part][1]) for part, (_, y) in self.parts.items())
         self._encoded: dict[str, dict[str, Source]] = {}
 

@@ -67,7 +67,7 @@ We screened candidates by their first epochs, and @choices describes the closest
 #let rung(size) = row("ladder", size + " images")
 #let small(group) = row("small", group, "600 images")
 
-A version of this study that takes minutes is tempting, and we began with one.
+A version of this study that takes minutes is tempting.
 To see what it costs, we trained the same MLPs with the same recipe on 7,000 and on 1,000 images, for more epochs (#see("ladder")).
 Over the whole grid, faster networks are flatter #given(("50,000", "7,000", "1,000").all(size => rung(size).both_tau.side == "positive"))[at every size].
 LADDER
