@@ -34,7 +34,7 @@ _MOST_NAMED = 20  # With more series than this, no legend could tell them apart.
 
 
 def _each_run(ax: Axes, points: pd.DataFrame, index: int) -> Artist:
-    runs = points.sort_values("x", kind="stable").groupby("unit", sort=False, dropna=False)
+    runs = points.sort_values("x", kind="stable").groupby("unit", sort=False)
     weight: dict[str, Any] = (
         {"linewidth": 1.3} if runs.ngroups == 1 else {"linewidth": 0.7, "alpha": 0.8, "markersize": 2.5}
     )
@@ -77,7 +77,8 @@ def curves(
     y = pick(frame, y, ("loss", "train_loss")) or find_column(frame, "loss")
     unit = pick(frame, unit, ("run", "key"))
     by = pick(frame, by, [unit] if unit and not average and frame[unit].nunique() <= _MOST_NAMED else [])
-    points = pd.DataFrame({"x": finite(frame, x), "y": finite(frame, y), "unit": frame[unit] if unit else 0})
+    runs = pd.factorize(frame[unit])[0] if unit else 0  # The rows that name no run count as one.
+    points = pd.DataFrame({"x": finite(frame, x), "y": finite(frame, y), "unit": runs})
     parts, ax, entries = styled(frame, by), canvas(ax), []
     for index, name, rows in parts:
         own = points.loc[rows.index]

@@ -81,6 +81,9 @@ def _intervals(ax: Axes, rows: pd.Series, groups: pd.DataFrame, estimate: Any, l
     ax.axvline(0, color=GREY, linewidth=0.6, zorder=0)
     ax.set_yticks(range(len(ticks)), [label(each) for each in ticks], usetex=False)
     ax.set_ylim(len(ticks) - 0.5, -0.5)
+    if len(parts) > 1:  # Rules show which row a marker belongs to.
+        ax.set_yticks(np.arange(1, len(ticks)) - 0.5, minor=True)
+        ax.tick_params("y", which="minor", length=0, gridOn=True, grid_color="0.85", grid_linewidth=0.5)
     return entries
 
 # %% ../../nbs/plot/points.ipynb #880f4c55

@@ -60,7 +60,7 @@
   let marked(word) = text(weight: "bold", word, fill: if word == "reproduced" { rgb("#005a8c") } else if word in ("undecided", "not tested") { luma(95) } else { rgb("#a84400") })
   let sides = (left,) * 5
   table(
-    columns: (1.55fr, 1.25fr, auto, 1.6fr, 0.85fr),
+    columns: (1.65fr, 1.3fr, 0.68fr, 2.05fr, 0.85fr),
     align: left,
     inset: (x: 0.4em, y: 0.33em),
     stroke: none,

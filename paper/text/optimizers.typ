@@ -68,7 +68,7 @@ Basin hopping does better on #given(value("hopping-gains") == value("functions-g
 The paper's Algorithms 10 and 11 perturb a point, descend from there, and accept the result by comparing it with the _perturbed_ point.
 A descent ends no higher than it began, so the comparison is passed before the temperature is consulted.
 Run as printed on Rastrigin's function, the rule rejects #given(value("perturbed-rejections") == 0)[none] of #n("perturbed-hops") hops, and is plain basin hopping under another name.
-Compared with the point from before the hop, as is usual, it rejects #n("incumbent-rejections") of #n("incumbent-hops"), and #given(rows("metropolis", "the point before the hop").all(it => it.found.value > 0.99))[almost always] finds the global minimum, which the printed rule finds from #span(rows("metropolis", "the perturbed point, as printed"), "found") of the starts (#see("metropolis")).
+Compared with the point from before the hop, as is usual, it rejects #n("incumbent-rejections") of #n("incumbent-hops"), and #given(rows("metropolis", "the point before the hop").all(it => it.found.value > 0.99))[almost always] finds the global minimum, which the printed rule reaches in #span(rows("metropolis", "the perturbed point, as printed"), "found") of the starts (#see("metropolis")).
 We use the usual rule everywhere else. The authors' code may do so too.
 
 == What the p-values can bear <p-values>
