@@ -69,10 +69,8 @@ def test_the_official_cifar100_stands_in_only_with_a_warning(tmp_path, monkeypat
     assert short.available(task) == task
 
 
-@pytest.mark.parametrize(
-    ("peak", "tried"), [(3, []), (27, [81]), (1e9, [81, 243]), (1, [0.333]), (0.3, [0.333, 0.111])]
-)
-def test_a_ladder_grows_while_its_best_is_on_an_edge(peak, tried):
+@pytest.mark.parametrize(("peak", "tried"), [(3, []), (8, [81]), (1e9, [81, 243]), (1, [0.333]), (0.3, [0.333, 0.111])])
+def test_a_ladder_grows_while_its_best_is_on_an_edge_or_its_top_does_no_harm(peak, tried):
     class Invented(Trainer):
         def history(self, runs):
             return runs[["key"]].assign(validation_error=abs(np.log(runs["strength"] / peak)) / 99, test_error=0.5)

@@ -139,11 +139,15 @@ def stopped_early(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame) -> pd.Da
     return runs.join(best.groupby("key")[["score", "validation_score"]].mean(), on="key")
 
 
-def best_strength(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame) -> float:
-    "The strength above zero with the best mean validation score. A run that diverged scores zero."
+def _by_strength(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame) -> pd.Series:
     runs = stopped_early(task, runs[runs["strength"] > 0], epochs)
     scores = runs["validation_score"].where(runs["status"] != "diverged").fillna(0.0)
-    return float(scores.groupby(runs["strength"]).mean().idxmax())
+    return scores.groupby(runs["strength"]).mean()
+
+
+def best_strength(task: Task, runs: pd.DataFrame, epochs: pd.DataFrame) -> float:
+    "The strength above zero with the best mean validation score. A run that diverged scores zero."
+    return float(_by_strength(task, runs, epochs).idxmax())
 
 # %% ../../nbs/studies/optimizers_runs.ipynb #1315a58f
 def ladder(weakest: float, factor: float) -> list[float]:
@@ -154,14 +158,17 @@ def ladder(weakest: float, factor: float) -> list[float]:
 def climb(
     task: Task, trainer: Trainer, train: Callable[[list[float]], pd.DataFrame], weakest: float, factor: float
 ) -> pd.DataFrame:
-    "The runs that `train` gives for each strength of the ladder, which is widened while its best is on an edge."
+    "`train`'s runs for each rung. The ladder grows up while its top beats its foot, or down while its foot is best."
     runs = train(ladder(weakest, factor))
     for _ in range(WIDENINGS):
         if trainer.late:
             break
-        best = best_strength(task, runs, trainer.history(runs))
-        if runs["strength"].min() < best < runs["strength"].max():
+        scores = _by_strength(task, runs, trainer.history(runs))
+        if scores.iloc[-1] > scores.iloc[0]:
+            beyond = scores.index[-1] * factor
+        elif scores.argmax() == 0:
+            beyond = scores.index[0] / factor
+        else:
             break
-        beyond = best * factor if best == runs["strength"].max() else best / factor
         runs = pd.concat([runs, train([rounded(beyond)])], ignore_index=True)
     return runs
