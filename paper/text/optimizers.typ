@@ -54,6 +54,7 @@ Of #n("doses-arrived") doses that get there, #n("doses-flatter") are flatter tha
 If flatness made training fast, these should take fewer steps. Instead #given(value("flatter-slower") == value("doses-flatter"))[all of them take more].
 The gap is smaller in #spelt(value("flatter-smaller")) of them, and larger in #spelt(value("flatter-larger")).
 SAM's tuned dose on CIFAR-10, for one, multiplies sharpness by #flattest.relative_sharpness.text and the number of steps by #flattest.epochs_run.text, and changes the gap by #flattest.gen_gap.text.
+Noise also inflates the weights, and by a measure that ignores their scale #given(rows("forced").filter(it => it.adaptive_sharpness.high < 1).map(it => it.optimizer.text).dedup() == ("SAM",))[only SAM] flattens the network.
 These optimizers change more than flatness, so this does not show that flatness slows training. It does show that a network can be made flatter without becoming faster.
 
 == Six functions, and the Metropolis rule as printed <functions>
