@@ -62,7 +62,8 @@ def _match(table: pd.DataFrame) -> Verdict:
         return Verdict()
     rows = table[(table["reading"] == READINGS[0]) & (table["population"] == "SetB")].set_index("optimizer")
     control, rows = rows.loc["sgd", "score_verdict"], rows.drop("sgd")
-    measured = f"against SAM, {_count(rows['score_verdict'])}, and “{control}” for the plain optimizer"
+    measured = f"against SAM, {_count(rows['score_verdict'])}, and beyond the margin in {rows['score_beyond'].sum()}"
+    measured += f"; “{control}” for the plain optimizer"
     if control != "worse":
         return Verdict(UNDECIDED, f"{measured}, so SAM shows no gain to match")
     matches = rows["score_verdict"].isin(["equivalent", "better"])

@@ -13,6 +13,8 @@ By the papers' own numbers, #spelt(value("print-reproduced")) claims are reprodu
 The first paper's central observation, that faster networks have smaller gaps, is #verdict("Control: faster training", "print", "reproduced").
 That flatness may explain it is #verdict("ResNet: flatness may explain", "print", "contradicted") for ResNets, and at this level #verdict("Control: flatness may explain", "print", "undecided") in the control.
 Nine architectures are too few to settle most comparisons between groups.
+On CIFAR-10, the second paper's claim about the lowest loss is #verdict("Models of lowest", "us", "not reproduced in our setting", on: "CIFAR-10").
+Its claim about SAM stays #verdict("Noise and basin hopping match", "us", "undecided", on: "CIFAR-10") there: #given(rows("claims").any(it => it.values().any(cell => "“worse” in 6 of 6" in cell.text)))[all six rivals are worse], but our rule asks that every one be worse by more than the margin.
 
 #show-saved("claims", here: true)
 
@@ -37,7 +39,7 @@ It shows that the link over the whole grid is the rate's, and it does not show t
 
 The first paper's measurements hold up. Its MLPs can be rebuilt from a few printed rows, and its central observation survives our checks: networks that train faster have smaller gaps, in more of its groups than it claims once unfinished runs are set aside.
 Its explanation does not follow from them.
-Speed and flatness go together because the learning rate moves both, and when we force a network to be flatter it trains more slowly.
+Speed and flatness go together because the learning rate moves both, and when we force a network to be flatter it trains no faster.
 
 The second paper's idea of comparing populations is sound, but the unit has to be the run, and the runs have to go past their best score.
 Where ours do, on CIFAR-10, the lowest loss is not the best model, and SAM earns its second gradient.

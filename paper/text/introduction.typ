@@ -14,7 +14,7 @@
   At a fixed rate that link #given(control.both_tau_within.side == "negative")[reverses] in the control group, while speed #given(control.speed_tau_within.side == "positive")[still predicts] generalisation.
   We recover the unstated recipe of the study's MLPs, #given(targets.all(it => it.met.value))[reproduce] that group at full size, and show that a much smaller version of it gives other answers.
   For the second study we train MLPs until they fit their data.
-  On CIFAR-10 the checkpoints of lowest loss then score #given(plain-sets.score.side == "positive")[worse] than the best ones, and #given(verdict("Noise and basin hopping match", "us", "not reproduced in our setting", on: "CIFAR-10") != none)[neither noise nor hopping matches SAM].
+  On CIFAR-10 the checkpoints of lowest loss then score #given(plain-sets.score.side == "positive")[worse] than the best ones, and #given(rows("sam", "CIFAR-10").all(it => it.score_verdict.text == "worse"))[noise and hopping score below SAM].
   Its Metropolis rule, as printed, #given(value("perturbed-rejections") == 0)[rejects nothing], and #given(value("impossible") > 0)[some] of its p-values cannot come from the means beside them.
 ]
 

@@ -23,7 +23,7 @@ Ours #given(rows("sets").all(it => it.train_loss.low > value("ratio")))[differ u
 Equal losses are what one would see if the best scores came at the end of training.
 That may well be so for a ResNet-50 with augmentation, and the claim would then be about that training curve, and not about the optimizers.
 
-== Noise and hopping do not match SAM <sam>
+== Where SAM gains, noise and hopping do not <sam>
 
 To match SAM is an achievement only where SAM gains something, so plain SGD is our control.
 On CIFAR-10 it does gain: at equal steps, SGD's SetB differs from SAM's by #negative(row("sam", cifar, "SGD").score).
@@ -41,7 +41,7 @@ But #given(row("sam", irony, "SGD").score_verdict.text == "equivalent")[so is pl
 #let flattest = row("forced", cifar, "SAM", sam.strength.text)
 
 A noisy optimizer can resemble SGD simply because its noise is too weak to matter.
-Our doses rule that out: #given((cifar, irony).all(task => ("NiG", "NiM", "SGLD").all(name => rows("doses", task, name).last().effect.text == "harms")))[each kind of noise is raised until it does harm] (#see("response"), #see("doses")).
+Our doses rule that out: #given((cifar, irony).all(task => ("NiG", "NiM", "SAM", "SGLD").all(name => rows("doses", task, name).last().score.side == "negative")))[each perturbation is raised until the score falls] (#see("response"), #see("doses")).
 On the way there, #given(noise(cifar).all(it => it.effect.text != "helps"))[no dose of noise helps] on CIFAR-10, whereas SAM gains #positive(sam.score) at its best dose.
 So tuning picks noise that is nearly harmless, and that is why the noisy optimizers follow SGD in the race.
 On irony, #spelt(rows("doses", irony).filter(it => it.effect.text == "helps").len()) of #rows("doses", irony).len() doses helps: #given(rows("doses", irony).filter(it => it.effect.text == "helps").map(it => it.strength) == (rows("doses", irony, "NiG").first().strength,))[the weakest NiG]. With eight families of tests at 5%, chance could give that.
@@ -51,10 +51,10 @@ On irony, #spelt(rows("doses", irony).filter(it => it.effect.text == "helps").le
 The doses also let us intervene on flatness, which the first paper only observes.
 A network that has learnt less looks flatter, so we compare each dose with its plain twin where both first reach the same training loss (#see("forced")).
 Of #n("doses-arrived") doses that get there, #n("doses-flatter") are flatter than their twins.
-If flatness made training fast, these should take fewer steps. Instead #given(value("flatter-slower") == value("doses-flatter"))[all of them take more].
+If flatness made training fast, these should take fewer steps. Instead #given(value("flatter-faster") == 0)[none does], and #spelt(value("flatter-slower")) take more.
 The gap is smaller in #spelt(value("flatter-smaller")) of them, and larger in #spelt(value("flatter-larger")).
 SAM's tuned dose on CIFAR-10, for one, multiplies sharpness by #flattest.relative_sharpness.text and the number of steps by #flattest.epochs_run.text, and changes the gap by #flattest.gen_gap.text.
-Noise also inflates the weights, and by a measure that ignores their scale #given(rows("forced").filter(it => it.adaptive_sharpness.high < 1).map(it => it.optimizer.text).dedup() == ("SAM",))[only SAM] flattens the network.
+Noise also inflates the weights, and by a measure that ignores their scale #given(rows("forced").filter(it => it.adaptive_sharpness.high < 1 / value("ratio")).map(it => it.optimizer.text).dedup() == ("SAM",))[only SAM] flattens the network by more than the margin.
 These optimizers change more than flatness, so this does not show that flatness slows training. It does show that a network can be made flatter without becoming faster.
 
 == Six functions, and the Metropolis rule as printed <functions>
