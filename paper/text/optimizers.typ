@@ -4,7 +4,7 @@
 
 #let span(found, name) = {
   let sorted = found.sorted(key: it => it.at(name).value)
-  [#short(sorted.first().at(name).text) to #short(sorted.last().at(name).text)]
+  (sorted.first(), sorted.last()).map(it => short(it.at(name).text)).dedup().join(" to ")
 }
 #let (cifar, irony) = ("CIFAR-10", "TweetEval")
 
