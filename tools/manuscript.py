@@ -6,6 +6,9 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -71,16 +74,22 @@ def typeset(out: Path, *, findings: bool, missing: list[str]) -> Path:
     return (out / ".paper.pdf.part").replace(out / "paper.pdf")
 
 
+def _chapter(name: str, out: Path, parameters: Mapping[str, object]) -> str | None:
+    "Run a chapter, and return the runs that it lacked, if any."
+    try:
+        execute(ROOT / "nbs" / "paper" / f"{name}.ipynb", out / "notebooks" / "paper" / f"{name}.ipynb", parameters)
+    except NotRun as runs:
+        return str(runs)
+    return None
+
+
 def build(out: Path, results: Mapping[str, str] | None = None) -> Path:
     "The paper of the committed results; or for other `results`, by scale, the table of claims and the appendix."
     for folder in ("chapters", "tables", "figures"):
         shutil.rmtree(out / folder, ignore_errors=True)
-    parameters, missing = {"out": str(out)} | ({} if results is None else {"results": dict(results)}), []
-    for name in CHAPTERS:
-        try:
-            execute(ROOT / "nbs" / "paper" / f"{name}.ipynb", out / "notebooks" / "paper" / f"{name}.ipynb", parameters)
-        except NotRun as runs:
-            missing.append(str(runs))
+    parameters = {"out": str(out)} | ({} if results is None else {"results": dict(results)})
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:  # Processes, since `execute` redirects standard error.
+        missing = list(filter(None, pool.map(partial(_chapter, out=out, parameters=parameters), CHAPTERS)))
     return typeset(out, findings=results is None, missing=missing)
 
 
