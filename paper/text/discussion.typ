@@ -23,6 +23,7 @@ Its claim about SAM stays #verdict("Noise and basin hopping match", "us", "undec
 *Size.* Of the first paper's six groups we trained #given(rows("rate", "50,000 images").len() == 1)[only the MLPs] at full size.
 What we say of the other five rests on the printed rows, which are rounded and have one seed each.
 We have not identified those networks. The printed speeds of the SGLD group suggest preconditioned steps @li2016, which we did not try.
+Our grid on 7,000 images #given(rows("ladder", "7,000 images").len() == 0)[has not been trained], so we cannot say where between the sizes the answers turn.
 For the second paper we used MLPs where it used ResNet-50 and BERT, with a constant rate and no augmentation.
 Its claims may hold for those networks, and our verdicts say so.
 
@@ -32,6 +33,7 @@ Its claims may hold for those networks, and our verdicts say so.
 Holding the rate fixed leaves only depth and width to vary, over a narrow range.
 So the reversal at one rate may be a fact about width under this measure, whose noise grows with the number of weights.
 It shows that the link over the whole grid is the rate's, and it does not show that flatness is irrelevant to generalisation.
+SAM's strongest dose on CIFAR-10 was added after the others had done no harm.
 
 *Seeds.* Six seeds decide the differences on CIFAR-10, but leave most of those on irony open.
 
