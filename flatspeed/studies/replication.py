@@ -31,7 +31,8 @@ def in_printed_units(runs: pd.DataFrame) -> pd.DataFrame:
 def beside_print(runs: pd.DataFrame) -> pd.DataFrame:
     "Each run in the printed units, with its row's scores as `<score>_printed`, and whether that row is `calibration`."
     setting = ["group", *GRID]
-    ours = in_printed_units(runs.assign(group=runs.get("published_group", runs.get("group"))))
+    names = runs.reindex(columns=["published_group", "group"]).astype(object)
+    ours = in_printed_units(runs.assign(group=names["published_group"].fillna(names["group"])))
     both = ours.merge(fs.published("runs")[[*setting, *SCORES]], on=setting, suffixes=("", "_printed"))
     return both.assign(calibration=[row in CALIBRATION for row in both[setting].itertuples(index=False, name=None)])
 
