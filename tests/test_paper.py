@@ -27,7 +27,7 @@ from flatspeed.studies import flatness
 from flatspeed.studies.basins import end_points
 from flatspeed.studies.evidence import networks, trajectories
 from flatspeed.studies.optimizers_tasks import tasks
-from flatspeed.studies.results import Results
+from flatspeed.studies.results import Results, plan_of
 
 COMMITTED = {scale: ROOT / "paper/results" / scale for scale in ("laptop", "full")}
 HOSTILE = ["=1+1", "a_b & c", "#x", "$y$", "_x", '#panic("run")', "@ref <label> // *b*"]
@@ -248,6 +248,11 @@ def test_hostile_names_stay_text(tmp_path):
     assert [cell["text"] for cell in cells if cell["func"] == "text"] == HOSTILE
     assert "\n'=1+1\n" in (tmp_path / "tables/names.csv").read_text("utf-8")
     assert all(text in (tmp_path / "tables/names.tex").read_text("utf-8") for text in (r"a\_b \& c", r"\#x", r"\$y\$"))
+
+
+def test_further_runs_would_add_to_the_committed_full_size_ones():
+    for group, record in Results(COMMITTED["full"]).provenance()["flatness"].items():
+        assert record["plan"] == plan_of(flatness.planned("full", group))["plan"], group
 
 
 @pytest.mark.parametrize("scale", COMMITTED)
