@@ -68,12 +68,14 @@ We screened candidates by their first epochs, and @choices describes the closest
 #let small(group) = row("small", group, "600 images")
 
 A version of this study that takes minutes is tempting.
-To see what it costs, we trained the same MLPs with the same recipe on 1,000 images, for more epochs (#see("ladder")).
-Over the whole grid, faster networks are flatter #given(("50,000", "1,000").all(size => rung(size).both_tau.side == "positive"))[at every size].
+To see what it costs, we trained the same MLPs with the same recipe on 7,000 and on 1,000 images, for more epochs (#see("ladder")).
+Over the whole grid, faster networks are flatter #given(("50,000", "7,000", "1,000").all(size => rung(size).both_tau.side == "positive"))[at every size].
 At one rate the answers turn.
 On 1,000 images faster networks are flatter even there, at #positive(rung("1,000").both_tau_within), and flatter ones have smaller gaps, at #positive(rung("1,000").flat_tau_within), just as the paper's hypothesis would have it.
+On 7,000 both links hold, #given(("both_tau_within", "flat_tau_within").all(link => rung("7,000").at(link).high < rung("1,000").at(link).low))[but are weaker], at #positive(rung("7,000").both_tau_within) and #positive(rung("7,000").flat_tau_within).
 At full size the first link is not seen, #undecided(rung("50,000").both_tau_within), and the second has the opposite sign, #negative(rung("50,000").flat_tau_within).
-Unfinished runs #given(cell("finished, 50,000 images").high < cell("finished, 1,000 images").low)[do not explain the first difference]: without them that link is #n("finished, 50,000 images") at full size.
+Unfinished runs #given(cell("finished, 50,000 images").high < cell("finished, 1,000 images").low)[do not explain why the first link is so far below that on 1,000 images]: without them it is #n("finished, 50,000 images") at full size.
+So even 7,000 images are too few: the answers turn somewhere above that.
 
 #show-saved("ladder")
 
