@@ -66,10 +66,10 @@ def networks(folders: Folders) -> pd.DataFrame:
 
 
 def single_rows(folders: Folders) -> list[pd.DataFrame]:
-    "The printed rows that were trained on their own, and belong to no grid."
-    saved, names = [Results(folder) for folder in folders.values()], [*flatness.ON_REQUEST, *flatness.FIRST_ROWS]
+    "The printed rows that were trained on request, which belong to no grid."
+    saved = [Results(folder) for folder in folders.values()]
     tables = [each.read(study) for each in saved for study in ("rows", "flatness") if each.groups(study)]
-    return [rows for table in tables if len(rows := table[table["group"].isin(names)])]
+    return [rows for table in tables if len(rows := table[table["group"].isin(flatness.ON_REQUEST)])]
 
 
 def grids(folders: Folders) -> pd.DataFrame:

@@ -39,9 +39,11 @@ RECIPE: dict[str, Any] = {"model": "trunk-skipinit", "batch_size": 256, "data_op
 RECIPE_OF: dict[str, dict[str, Any]] = {
     "mlp": {"model_options": {"init": "pytorch"}},
     "resnet": {"model": "trunk-resnet"},
+    "sgld": {"optimizer": "psgld", "momentum": 0.0},
 }
 CALIBRATION = {("mlp", 2, 16, 0.01), ("mlp", 2, 16, 0.001), ("mlp", 4, 16, 0.001)}  # Group, depth, width and rate.
 CALIBRATION |= {(group, 2, 8, lr) for group in ("control", "resnet") for lr in (0.001, 0.01)}
+CALIBRATION |= {("sgld", 2, 8, 0.001)}
 
 # %% ../../nbs/studies/flatness.ipynb #ec59f001
 @dataclass(frozen=True)
@@ -76,15 +78,17 @@ SIZES = {
         temperature=1e-3,
         budget=16_384,
     ),
-    "full": Scale(_CONTROL.replace(**RECIPE, precision="bfloat16"), _PRINTED, (400,) * 6, 1e-5, budget=None),
+    "full": Scale(_CONTROL.replace(**RECIPE, precision="bfloat16"), _PRINTED, (400,) * 6, 1e-9, budget=None),
 }
 
 # %% ../../nbs/studies/flatness.ipynb #57d8c5d3
 OTHER_SEEDS = (1, 2)  # Seed 0 is the main grid.
 RESEEDED = {(4, 12, 0.001), (3, 16, 0.0016), (2, 12, 0.003), (4, 8, 0.006), (3, 12, 0.01)}
 LADDER = {"mlp_1000": {"train_size": 1000, "epochs": 5000}, "mlp_7000": {"train_size": 7000, "epochs": 1500}}
-FIRST_ROWS = {"control_rows": {(2, 8, 0.01), (3, 12, 0.01)}, "resnet_rows": {(2, 8, 0.01)}}
-SAVED_WITH = {"seeds": "control", "mlp_seeds": "mlp"}
+FIRST_ROWS = {
+    f"{group}_rows": {(2, 8, lr), (3, 12, lr)} for group, lr in {"control": 0.01, "resnet": 0.01, "sgld": 0.001}.items()
+}
+SAVED_WITH = {"seeds": "control", "mlp_seeds": "mlp"} | {name: name.removesuffix("_rows") for name in FIRST_ROWS}
 ROWS = {"control": 8, "resnet": 8, "mlp": 16}  # The width of each; all have depth 2 and rate 0.01.
 ON_REQUEST = ("rows", *(f"row_{name}" for name in ROWS), "row_mlp_128")
 
@@ -103,28 +107,22 @@ def _grid(scale: str, group: str) -> list[Spec]:
     return telling_first(base.grid(**size.grid), GRID)
 
 
-def _some(group: str, rows: set[tuple[int, int, float]]) -> list[Spec]:
-    "These printed rows of a group, in float32."
-    grid = _grid("full", group)
-    return [spec.replace(precision="float32") for spec in grid if (spec.depth, spec.width, spec.lr) in rows]
-
-
 def _rows_of(group: str) -> list[str]:
-    return [name for name in ROWS if group == "rows" or name in group.split("_")]
+    return list(ROWS) if group == "rows" else [group.split("_")[1]]
 
 # %% ../../nbs/studies/flatness.ipynb #72a17a17
 def specs(scale: str, group: str) -> list[Spec]:
     "The runs of a group, the most telling first."
     if choose("group", group, [*groups(scale), *ON_REQUEST]) in ON_REQUEST:
-        rows = [spec for name in _rows_of(group) for spec in _some(name, {(2, ROWS[name], 0.01)})]
-        return [spec.replace(batch_size=128) for spec in rows] if "128" in group else rows
+        changes = {"depth": 2, "lr": 0.01, "precision": "float32"} | ({"batch_size": 128} if "128" in group else {})
+        return [_grid("full", name)[0].replace(width=ROWS[name], **changes) for name in _rows_of(group)]
     if group in LADDER:
         return [spec.replace(**LADDER[group], precision="float32") for spec in _grid(scale, "mlp")]
-    if group in FIRST_ROWS:
-        return _some(group.removesuffix("_rows"), FIRST_ROWS[group])
     if group in SAVED_WITH:
-        chosen = _grid(scale, "control") if group == "seeds" else _some("mlp", RESEEDED)
-        return [spec.replace(seed=seed) for seed in OTHER_SEEDS for spec in chosen]
+        main = _grid(scale, SAVED_WITH[group])
+        settings = FIRST_ROWS.get(group, RESEEDED)
+        chosen = [spec for spec in main if group == "seeds" or (spec.depth, spec.width, spec.lr) in settings]
+        return chosen if group in FIRST_ROWS else [spec.replace(seed=seed) for seed in OTHER_SEEDS for spec in chosen]
     return _grid(scale, group)
 
 
@@ -203,7 +201,7 @@ def run(
     )
     if len(failed := runs[runs.status == "failed"]):
         raise FlatspeedError(f"{len(failed)} runs of {group} failed. The first: {failed.note.iloc[0]}")
-    if group in (*ON_REQUEST, *FIRST_ROWS):
-        runs["published_group"] = runs.model.str.removeprefix("trunk-").replace("skipinit", "control")
+    if group in ON_REQUEST:
+        runs["published_group"] = _rows_of(group)
     runs = runs[runs.status != "unfinished"]
     return _save(results, scale, home, runs, store) if len(runs) else runs
