@@ -60,7 +60,7 @@ If the threshold applies to the _rise_ in error, agreement with print goes from 
 We noticed this after the runs, and have kept the definition as it is printed.
 
 The convolutional networks are harder to recover, since the paper names little more than their family.
-We screened candidates by their first epochs, and @choices describes the closest. #given("conv" not in saved.items)[None has been trained to the end], so we claim nothing for them.
+We screened candidates by their first epochs, and @choices describes the closest. #see("conv") has those that we trained to the end.
 
 == How small a study may be <size>
 
