@@ -20,9 +20,9 @@ Its claim about SAM stays #verdict("Noise and basin hopping match", "us", "undec
 
 = Limitations <limitations>
 
-*Size.* Of the first paper's six groups we trained #given(rows("rate", "50,000 images").len() == 1)[only the MLPs] at full size.
+*Size.* Of the first paper's six groups we trained #given(rows("rate", "50,000 images").len() == 1)[only the MLPs] as a whole grid at full size.
 What we say of the other five rests on the printed rows, which are rounded and have one seed each.
-We have not identified those networks. The printed speeds of the SGLD group suggest preconditioned steps @li2016, which we did not try.
+Our closest networks do not stand in for theirs (@recovery).
 For the second paper we used MLPs where it used ResNet-50 and BERT, with a constant rate and no augmentation.
 Its claims may hold for those networks, and our verdicts say so.
 

@@ -55,12 +55,29 @@ We rank the rows as the paper does, at $tau$ = #targets.at(2).value.text for spe
 The recipe need not be the authors' own, since other batch sizes and momenta can give the same effective step.
 But the printed rows are evidently sound measurements, and our runs can stand beside them as a replication.
 
+#let (seed, print) = ("our first seed", "print").map(other => row("chance", other))
+
+Part of the difference is chance. In #seed.runs.text further runs on other seeds, accuracy is #seed.accuracy.text points from our first seed's on average, and TSE-EMA #seed.speed.text.
+The same runs are #given(print.accuracy.value > seed.accuracy.value and print.speed.value > seed.speed.value)[farther from print], by #print.accuracy.text points and #print.speed.text (#see("chance")), so our recipe is probably not quite the authors'.
+
 The misses are informative. Our sharpness is undefined, or far above print, for networks whose training error is near the threshold of #n("threshold"), as its definition requires. The printed rows show no such thing.
 If the threshold applies to the _rise_ in error, agreement with print goes from #cell("threshold-absolute").text #given(value("threshold-relative") > value("threshold-absolute"))[up to] #cell("threshold-relative").text.
 We noticed this after the runs, and have kept the definition as it is printed.
 
+#let conv(group, calibration) = rows("conv", group).find(it => it.calibration.value == calibration)
+#let only(it, aim) = it.near.text == aim
+#let pair(group, score) = [#conv(group, false).at(score).text against #conv(group, false).at(score + "_printed").text]
+
 The convolutional networks are harder to recover, since the paper names little more than their family.
-We screened candidates by their first epochs, and @choices describes the closest. #see("conv") has those that we trained to the end.
+We screened candidates by their first epochs, and kept the closest (@choices).
+In three groups we trained the row that we had aimed at, and one of another depth and width (#see("conv")).
+The control and the ResNet #given(("Control", "ResNet").all(group => conv(group, true).near.text == "both"))[come within our aim on their calibration rows], but #given(rows("conv").all(it => it.calibration.value or it.near.text != "both"))[no held-out row does].
+There the control #given(only(conv("Control", false), "accuracy"))[has the printed accuracy but not the speed], with a TSE-EMA of #pair("Control", "tse_ema").
+The ResNet #given(only(conv("ResNet", false), "speed"))[has the speed but not the accuracy], at #pair("ResNet", "test_accuracy").
+Preconditioned SGLD @li2016 #given(rows("conv", "SGLD").all(it => only(it, "speed")))[has the speed alone in both rows].
+So these networks resemble the paper's, and are not identified. We draw no conclusion from them.
+
+#show-saved("conv")
 
 == How small a study may be <size>
 
