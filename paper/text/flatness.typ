@@ -70,11 +70,11 @@ We noticed this after the runs, and have kept the definition as it is printed.
 
 The convolutional networks are harder to recover, since the paper names little more than their family.
 We screened candidates by their first epochs, and kept the closest (@choices).
-In three groups we trained the row that we had aimed at, and one of another depth and width (#see("conv")).
-The control and the ResNet #given(("Control", "ResNet").all(group => conv(group, true).near.text == "both"))[come within our aim on their calibration rows], but #given(rows("conv").all(it => it.calibration.value or it.near.text != "both"))[no held-out row does].
+For the control and the ResNet we trained the row that we had aimed at, and one of another depth and width (#see("conv")).
+Both #given(("Control", "ResNet").all(group => conv(group, true).near.text == "both"))[come within our aim on their calibration rows], but #given(rows("conv").all(it => it.calibration.value or it.near.text != "both"))[no held-out row does].
 There the control #given(only(conv("Control", false), "accuracy"))[has the printed accuracy but not the speed], with a TSE-EMA of #pair("Control", "tse_ema").
 The ResNet #given(only(conv("ResNet", false), "speed"))[has the speed but not the accuracy], at #pair("ResNet", "test_accuracy").
-Preconditioned SGLD @li2016 #given(rows("conv", "SGLD").all(it => only(it, "speed")))[has the speed alone in both rows].
+Preconditioned SGLD @li2016 #given(rows("conv", "SGLD").all(it => only(it, "speed")))[has the speed but not the accuracy] on its calibration row. #given(conv("SGLD", false) == none)[We stopped its held-out row for lack of time], before it had reached the stopping loss.
 So these networks resemble the paper's, and are not identified. We draw no conclusion from them.
 
 #show-saved("conv")
