@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from .core.copies import working_copy
 from .core.errors import FlatspeedError, require
-from .measures.probe import set_apart
+from .measures.examine import set_apart
 from .tracking.replay import Replay, check_setting, stand_in
 from .tracking.tracker import Tracker, join_run
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import flatspeed as fs
 from flatspeed.measures import hessian as hessian_module
 from flatspeed.measures.derivatives import differentiable, hessian_times
-from flatspeed.measures.probe import examine
+from flatspeed.measures.examine import examine
 
 BOTH = ["hessian_eigenvalue", "hessian_trace"]
 

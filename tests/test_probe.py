@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import flatspeed as fs
 from flatspeed.measures.derivatives import differentiable, hessian_times
-from flatspeed.measures.probe import examine
+from flatspeed.measures.examine import examine
 
 pytestmark = pytest.mark.filterwarnings("error::flatspeed.core.errors.FlatspeedWarning")
 

@@ -137,14 +137,14 @@ def test_what_cannot_be_pooled_gets_a_part_each(read):
 
 
 def test_the_choice_is_never_made_on_test_data(read):
-    runs = sweep().rename(columns={"validation_accuracy": "val_bleu"})
+    runs = sweep().rename(columns={"validation_accuracy": "val_quality"})
     for options, message in [
         ({"validation": "test_accuracy"}, "test score"),
-        ({"validation": "val_bleu"}, "higher_is"),
+        ({"validation": "val_quality"}, "higher_is"),
     ]:
         with pytest.raises(fs.FlatspeedError, match=message):
             read(runs.drop(columns="gen_gap"), **options)
-    assert analysis.best_runs(runs, "val_bleu", higher_is_better=False).index[0] == runs.val_bleu.idxmin()
+    assert analysis.best_runs(runs, "val_quality", higher_is_better=False).index[0] == runs.val_quality.idxmin()
 
 
 def test_a_store_and_the_command(tmp_path, capsys, monkeypatch):
@@ -198,3 +198,17 @@ def test_bad_input_gets_one_line(tmp_path):
         with pytest.raises(fs.FlatspeedError, match=message):
             fs.report(table, tmp_path / path, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("name", "sign"), [("val_mse", -1), ("val/mIoU", 1), ("eval_wer", -1), ("bleu_dev", 1)])
+def test_any_score_that_rank_knows_chooses_the_run_and_is_no_measure(name, sign):
+    runs = sweep().rename(columns={"validation_accuracy": name})
+    assert analysis.best_runs(runs).index[0] == (sign * runs[name]).idxmax()
+    assert name not in set(fs.correlate(runs, interval=False).measure)
+
+
+def test_a_negated_loss_is_not_taken_for_a_loss():
+    runs = pd.DataFrame({"val_neg_log_loss": [-0.9, -0.2, -0.5]})
+    with pytest.raises(fs.FlatspeedError, match="higher_is_better"):
+        analysis.best_runs(runs, "val_neg_log_loss")
+    assert analysis.best_runs(runs, "val_neg_log_loss", higher_is_better=True).index[0] == 1

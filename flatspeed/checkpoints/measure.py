@@ -28,8 +28,9 @@ from ..core.devices import device_of, pick_device
 from ..core.errors import FlatspeedError, choose
 from ..core.progress import progress_bar
 from ..core.seeds import seeded
+from ..measures.examine import examine
 from ..measures.measure import measure, noting, warn_of_notes
-from ..measures.probe import Minibatch, Probe, examine
+from ..measures.probe import Minibatch, Probe
 from ..measures.registry import Measure, Wanted, resolve
 from ..sweeps.identity import Identity, digest, identify
 from ..sweeps.store import Record, StoreError, cached, open_store

@@ -21,6 +21,7 @@ from .curves import Sources, gather, misalignment
 from .runs import slack
 from .shapes import Curve, Run, Vector
 from ..measures.speed import sotl, sotl_e, tse_ema
+from ..tables import columns
 
 # %% ../../nbs/logs/rank.ipynb #c932416a
 def _limit(runs: Sequence[Run], budget: float | None) -> float:
@@ -89,7 +90,7 @@ def _metric(curves: dict[Hashable, Curve]) -> str:
 
 def _direction(metric: str, given: bool | None, *, is_loss: bool) -> int:
     "The sign that makes a lower value of `metric` a better one."
-    said = {names.higher_is_better(term) for term in metric.split(" + ")}
+    said = {columns.higher_is_better(term) for term in metric.split(" + ")}
     higher = given if given is not None else said.pop() if len(said) == 1 else None
     if higher is None and not is_loss:
         raise FlatspeedError(
@@ -102,7 +103,7 @@ def _direction(metric: str, given: bool | None, *, is_loss: bool) -> int:
 def _check_one_scale(curves: dict[Hashable, Curve]) -> None:
     percent = [name for name, curve in curves.items() if curve.percent]
     plain = [name for name, curve in curves.items() if not curve.percent and curve.values[-1] > 1]
-    if percent and plain and "loss" not in names.words(_metric(curves)):
+    if percent and plain and "loss" not in columns.words(_metric(curves)):
         raise FlatspeedError(
             f"{percent[0]!r} gives {_metric(curves)!r} with % and {plain[0]!r} without, so their scale is unknown. "
             "Write both in one way, or choose another `metric`."

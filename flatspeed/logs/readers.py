@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 
 from ..core.errors import FlatspeedError, require, warn
 from .layouts import TABLE, Log
-from .names import BATCHES, EPOCHS, HELD_OUT, STEPS, TRAINING, NoCurve, higher_is_better, words
-from ..tables.columns import Cells, cells_of, filled
+from .names import BATCHES, EPOCHS, HELD_OUT, STEPS, TRAINING, NoCurve
+from ..tables.columns import Cells, cells_of, filled, higher_is_better, words
 from ..tables.grids import check_shape, read_delimited
 from ..tables.read import check_size, decode, from_records, naming, opening, parse, read_bytes
 

@@ -17,8 +17,17 @@ from numpy.typing import NDArray
 
 from ..core.errors import FlatspeedError, warn
 from . import names
-from .names import NoCurve, Options, called, choose_metrics, higher_is_better, listing, words
-from ..tables.columns import Cells, Column, check_spelling, filled, find_column, numbers
+from .names import NoCurve, Options, called, choose_metrics, listing
+from flatspeed.tables.columns import (
+    Cells,
+    Column,
+    check_spelling,
+    filled,
+    find_column,
+    higher_is_better,
+    numbers,
+    words,
+)
 from ..tables.read import naming
 
 # %% ../../nbs/logs/shapes.ipynb #655ed2d1

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from ..core.errors import FlatspeedError, whole
 from ..core.tasks import LossFn, TaskLike
 from .derivatives import differentiable, hessian_times
-from .probe import Globs, Minibatch, Objective, Probe, Undefined, examine
+from .examine import examine
+from .probe import Globs, Minibatch, Objective, Probe, Undefined
 from .uncertainty import Array
 
 # %% ../../nbs/measures/lanczos.ipynb #67f85747

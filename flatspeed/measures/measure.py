@@ -25,16 +25,8 @@ from ..core.progress import progress_bar
 from ..core.tasks import LossFn, TaskLike
 from .baselines import initial_weights
 from .checks import INERT
-from flatspeed.measures.probe import (
-    Estimate,
-    Globs,
-    Objective,
-    Probe,
-    Undefined,
-    choose_weights,
-    examine,
-    set_apart,
-)
+from .examine import examine, set_apart
+from .probe import Estimate, Globs, Objective, Probe, Undefined, choose_weights
 from .registry import Measure, Options, Wanted, resolve
 
 # %% ../../nbs/measures/measure.ipynb #3d4787cb

@@ -24,7 +24,8 @@ from ..core.batches import Inputs, each
 from ..core.errors import FlatspeedError, real, warn, whole
 from ..core.evaluate import forward
 from ..core.tasks import LossFn, TaskLike
-from .probe import Globs, Minibatch, Objective, Probe, Undefined, examine
+from .examine import examine
+from .probe import Globs, Minibatch, Objective, Probe, Undefined
 from .uncertainty import Influence, Sampled, Scores, joined, sampled, undrawn
 
 # %% ../../nbs/measures/noise.ipynb #3774637d

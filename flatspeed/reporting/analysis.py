@@ -22,16 +22,15 @@ from ..stats import design
 from ..stats.compare import compare
 from ..stats.correlate import correlate
 from ..stats.design import Design, Names, floats, named
-from ..tables.columns import find_column
+from ..tables.columns import SCORE, find_column, score_place
 
 # %% ../../nbs/reporting/analysis.ipynb #d3d0b7ff
 def scores(runs: pd.DataFrame, part: str) -> list[str]:
     "The columns that score the runs on the 'test' or the 'validation' data, the most telling first."
-    data, found = {"test": "test", "validation": design.VALIDATION}[part], []
-    for kind in ("acc(uracy)?(_?1)?", "(macro_)?f1", "auc", "err(or)?", "loss", "perplexity"):
-        pattern = f"((final|best|metrics|summary)_)*({data}_{kind}|{kind}_{data})"
-        found += [name for name in runs if re.fullmatch(pattern, design.words(name)) and runs[name].notna().any()]
-    return found
+    data = {"test": "test", "validation": design.VALIDATION}[part]
+    pattern = f"((final|best|metrics|summary)_)*({data}_{SCORE}|{SCORE}_{data})"
+    found = [name for name in runs if re.fullmatch(pattern, design.words(name)) and runs[name].notna().any()]
+    return sorted(filter(design.direction, found), key=score_place)
 
 
 def overview(runs: pd.DataFrame, by: Names = None) -> pd.DataFrame:

@@ -20,7 +20,7 @@ from scipy import special
 
 from ..core.errors import FlatspeedError, choose, warn
 from .estimate import Floats, Ints, dense
-from ..tables.columns import find_column, numeric
+from ..tables.columns import SCORE, find_column, higher_is_better, numeric
 
 # %% ../../nbs/stats/design.ipynb #13a92b6f
 Names = str | Sequence[str] | None
@@ -117,7 +117,8 @@ _ROLES = {
     "version": "(data|code)_version|measured_with",
     "label": "unnamed.*|(.*_)?id|index|name|status|state|note|diverged|converged",
     "setting": _SETTINGS,
-    "score": f"(final_|best_)?({_PART}_)?(loss|err(or)?|acc(uracy)?|f1|auc|perplexity)(_{_PART})?|gen_gap.*",
+    "score": f"(final_|best_)?({_PART}_)?(loss|err(or)?|acc(uracy)?|f1|auc|perplexity)(_{_PART})?|gen_gap.*"
+    f"|(final_|best_)?({_PART}_{SCORE}|{SCORE}_{_PART})",
     "outcome": (
         "epochs_run|grad_evals|(cpu_)?seconds|runtime|duration|timestamp|parameters|.*_se|.*_given|"
         "(pac_bayes|magnitude|relative|loss)_std"
@@ -139,8 +140,8 @@ def role(name: object) -> str:
 
 def direction(name: object) -> int:
     "1 if the name says that higher is better, -1 if that lower is, and otherwise 0."
-    parts = set(words(name).split("_"))
-    return bool(parts & {"acc", "accuracy", "f1", "auc"}) - bool(parts & {"loss", "err", "error", "gap", "perplexity"})
+    higher = higher_is_better(str(name))
+    return -bool(re.search(r"(^|gen(eral\w+)?_)gap", words(name))) if higher is None else 1 if higher else -1
 
 # %% ../../nbs/stats/design.ipynb #2d8742a4
 def mostly_numbers(column: pd.Series) -> bool:

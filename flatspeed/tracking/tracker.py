@@ -24,9 +24,10 @@ from ..core.batches import Tensors
 from ..core.errors import FlatspeedError, real, warn, whole
 from ..core.tasks import LossFn, TaskLike
 from ..measures.derivatives import differentiable, loss_and_gradient
+from ..measures.examine import examine
 from ..measures.hessian import top_eigenvalue
 from ..measures.measure import measure
-from ..measures.probe import Globs, Objective, Probe, Undefined, choose_weights, examine
+from ..measures.probe import Globs, Objective, Probe, Undefined, choose_weights
 from ..measures.registry import resolve
 from ..measures.speed import training_speed
 from ..measures.uncertainty import mean_and_se
