@@ -81,8 +81,8 @@ def test_a_diverged_run_is_counted_and_loses_its_partner():
         ("accuracy", range(10, 16), "a higher"),
         ("test_loss", range(6), "a higher"),
         ("test_loss", range(10, 16), "undecided"),
-        ("reward", range(6), "undecided"),  # The name does not say which end is the worst.
-        ("reward", range(10, 16), "undecided"),
+        ("quality", range(6), "undecided"),  # The name does not say which end is the worst.
+        ("quality", range(10, 16), "undecided"),
     ],
 )
 def test_a_lost_run_never_helps_its_side(metric, lost, verdict, paired):
