@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Folders', 'PRINTED', 'FROZEN', 'FULL', 'ARCHITECTURE', 'SPEED', 'SHARPNESS', 'MEASURES', 'FURTHER', 'UNFINISHED',
-           'networks', 'grids', 'trajectories', 'Trained', 'real_tasks', 'audit']
+           'networks', 'grids', 'cut_short', 'trajectories', 'Trained', 'real_tasks', 'audit']
 
 # %% ../../nbs/studies/evidence.ipynb #3398daee
 import math
@@ -45,6 +45,13 @@ def _named(scale: str, group: str) -> dict[str, str]:
     return {"source": images or FULL, "credit": f"our {scale}-scale runs on {images or 'all'} of CIFAR-10"}
 
 
+def _with_errors(runs: pd.DataFrame) -> pd.DataFrame:
+    test = 1 - runs["test_accuracy"]
+    train = (test - runs["gen_gap"]).round(6).mask((runs["source"] == PRINTED) & (runs["group"] == "logit_averaging"))
+    unfinished = train.gt(UNFINISHED).astype("Int64").mask(train.isna())
+    return runs.assign(test_error=test, train_error=train, unfinished=unfinished)
+
+
 def networks(folders: Folders) -> pd.DataFrame:
     "A row for each printed network and each of ours. A diverged run has no scores."
     credit = "the first paper's printed rows (all of CIFAR-10), analysed here"
@@ -59,10 +66,7 @@ def networks(folders: Folders) -> pd.DataFrame:
     scores += list(runs.filter(regex=r"^(gen_gap|test_accuracy|tse_ema)_at_\d+$"))
     labels = ["source", "group", *flatness.GRID, "seed", "scale", "credit", "key", "status", "epochs_run", "parameters"]
     runs = runs.reindex(columns=labels).join(runs.reindex(columns=scores).mask(runs["status"] == "diverged", axis=0))
-    runs["test_error"] = 1 - runs["test_accuracy"]
-    error = (runs["test_error"] - runs["gen_gap"]).round(6)
-    error = error.mask((runs["source"] == PRINTED) & (runs["group"] == "logit_averaging"))
-    return runs.assign(train_error=error, unfinished=error.gt(UNFINISHED).astype("Int64").mask(error.isna()))
+    return _with_errors(runs)
 
 
 def grids(folders: Folders) -> pd.DataFrame:
@@ -71,6 +75,14 @@ def grids(folders: Folders) -> pd.DataFrame:
     return runs.groupby(["source", "group"]).filter(
         lambda own: (own.value_counts(ARCHITECTURE) > 1).sum() >= FEWEST_UNITS
     )
+
+# %% ../../nbs/studies/evidence.ipynb #0891c23d
+def cut_short(runs: pd.DataFrame, epoch: int) -> pd.DataFrame:
+    "The speed, gap and errors that `runs` had at `epoch`. Grids that were not scored past it are left out."
+    scores = [SPEED, "gen_gap", "test_accuracy"]
+    then = runs.reindex(columns=[f"{name}_at_{epoch}" for name in scores]).set_axis(scores, axis=1)
+    cut = runs.assign(**then).dropna(subset="gen_gap")
+    return _with_errors(cut.groupby(["source", "group"]).filter(lambda own: own["epochs_run"].max() > epoch))
 
 # %% ../../nbs/studies/evidence.ipynb #1a5ebab8
 def trajectories(folders: Folders) -> tuple[pd.DataFrame, pd.DataFrame]:
