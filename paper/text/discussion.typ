@@ -13,9 +13,9 @@ By the papers' own numbers, #n("print-holds") claims hold, #spelt(value("print-f
 
 = Limitations <limitations>
 
-*Missing runs.* #given(rows("progress").any(it => it.saved.value < it.planned.value))[Much of the frozen design has not been run]: #see("progress") counts what has.
+*Missing runs.* #given(rows("progress").any(it => it.saved.value < it.planned.value))[Part of the frozen design has not been run]: #see("progress") counts what has.
 At the papers' own size we have trained #given(rows("links", "Speed and gap", "Full size").len() == 1)[only the MLPs] as a whole grid.
-Of the frozen grids we have #given(rows("links", "Speed and gap", "Frozen").len() == 1)[only the control].
+Of the frozen grids we lack #given(rows("links", "Speed and gap", "Frozen").map(it => it.group.text) == ("Control", "MLP", "ResNet"))[SGLD and the two with augmentation].
 What we say of the first paper's other groups rests on its printed rows, which are rounded and have one seed each.
 
 *Frozen networks.* A head on pretrained features is a small network with an easy task, and need not behave as a whole ResNet-50 or BERT does.
@@ -35,7 +35,8 @@ Its explanation does not follow from them.
 The learning rate moves both speed and flatness, and speed predicts the gap as well among networks of equal sharpness as among all, in its rows and in our frozen heads.
 
 The second paper's idea of comparing populations is sound, but the unit has to be the run.
-On the two tasks that we have run, our results lean its way, and on one they confirm it: the lowest loss is as good a choice as the best validation score, and plain SGD as good as SAM.
+With frozen networks, plain SGD is #given(rows("sam").filter(it => it.optimizer.text == "SGD").all(it => "worse" not in (it.score_verdict.text, it.equal_score_verdict.text, it.a_score_verdict.text)))[nowhere shown to be worse than SAM], and on images the lowest loss is as good a choice as the best validation score.
+GoEmotions shows that it need not be, so a validation set is still worth its cost.
 
 Four habits guard against most of what we found.
 Hold the other settings fixed before reading a correlation over a grid.

@@ -64,16 +64,18 @@ Part of the difference is chance. On other seeds, accuracy is #seed.accuracy.tex
 The same runs are #given(print.accuracy.value > seed.accuracy.value)[farther from print], at #print.accuracy.text points, so our recipe is probably not quite the authors'.
 We could not identify the convolutional networks. Our closest candidates #given(rows("conv").all(it => it.calibration.value or it.near.text != "both"))[match no held-out row] in both accuracy and speed (#see("conv")), and we draw no conclusion from them.
 
-== Small data sets favour flatness <size>
+== Among MLPs, flatness fares better <size>
 
 #let reading(images, name) = row("readings", "MLP, " + images, name).gap_fixed
+#let others = ("7,000 images", "1,000 images", "frozen")
 
-We also trained those MLPs on 7,000 and on 1,000 images.
-There flatter networks do have smaller gaps, with rate and size fixed and #given(("7,000 images", "1,000 images").all(each => reading(each, "Rise in error").side == "positive"))[under both readings of the threshold], at $rho$ = #short(positive(reading("7,000 images", "As printed"))) and #short(positive(reading("1,000 images", "As printed"))) (#see("readings")).
-At equal sharpness, speed is #given(("7,000 images", "1,000 images").all(each => row("rate", each, "MLP").speed_partial_rho.side == "undecided"))[no longer shown to predict the gap], so on these sets the paper's explanation may be right.
-On all 50,000 images #given(("As printed", "Rise in error").all(each => reading("full size", each).value < 0))[neither reading shows that flatter networks have smaller gaps].
+We also trained those MLPs on 7,000 and on 1,000 images, and as heads on the frozen network.
+In all three, flatter networks do have smaller gaps, with rate and size fixed and #given(others.all(each => reading(each, "Rise in error").side == "positive"))[under both readings of the threshold], at $rho$ = #others.map(each => short(positive(reading(each, "As printed")))).join(", ", last: " and ") (#see("readings")).
+At equal sharpness, speed is #given(others.all(each => row("explained", "MLP, " + each, "As printed").partial_rho.side == "undecided"))[no longer shown to predict the gap], so for these networks the paper's explanation may be right.
+For whole MLPs on all 50,000 images, #given(("As printed", "Rise in error").all(each => reading("full size", each).value < 0))[neither reading shows that flatter networks have smaller gaps].
 One even reverses the link (#short(negative(reading("full size", "As printed")))), but the other does not (#short(undecided(reading("full size", "Rise in error")))), so we claim no reversal.
-A study of flatness on a subset of the data can thus find a link that the whole data does not show.
+A smaller study can thus find a link that the paper's own setting does not show.
+That setting is also #given(rows("overview").filter(it => it.group.text == "MLP" and it.unfinished.value > 0).map(it => it.source.text) == ("Printed", "Full size"))[the only one of the four in which MLPs are left unfinished], so we cannot say that the amount of data is the cause.
 
 == Unfinished runs may hide a link <unfinished>
 

@@ -20,4 +20,10 @@ That does not hold for every reading of flatness.
 Sharpness _per weight_ no longer counts a large network as sharp, and among heads that are equal by it, the link is reversed (#short(negative(explained("Per weight").partial_rho))).
 It also follows the gap #given(reading("Per weight").gap_grid.low > reading("As printed").gap_grid.high)[more closely] than the paper's measure does, at $tau$ = #short(positive(reading("Per weight").gap_grid)) against #short(positive(reading("As printed").gap_grid)).
 But dividing by the number of weights puts the size into the measure, and with rate and size fixed its link to the gap is #given(reading("Per weight").gap_fixed.side == "undecided")[undecided] too.
-So our finding concerns the paper's measure, and leaves open whether some other flatness explains the link.
+So in the control our finding concerns the paper's measure, and leaves open whether some other flatness explains the link.
+
+#let normalised(name, source) = row("links", name, source, "ResNet").grid
+
+Heads with batch normalisation differ from the control as the printed ResNets do.
+Speed predicts their gap #given(verdict-on("ResNet: the link is stronger", "Frozen") == "holds")[better] ($tau$ = #short(positive(normalised("Speed and gap", "Frozen"))), against a printed #short(positive(normalised("Speed and gap", "Printed")))), and their sharpness #given(("Frozen", "print").all(on => verdict-on("ResNet: flatness follows", on) == "holds"))[less well] (#short(positive(normalised("Speed and sharpness", "Frozen"))) against #short(positive(normalised("Speed and sharpness", "Printed")))).
+Here #given(rows("explained", "ResNet, frozen").all(it => it.partial_rho.low > float(n("negligible"))))[none of our #spelt(rows("explained", "ResNet, frozen").len()) readings of flatness] accounts for the link: among equally flat heads, $rho$ is still #span(rows("explained", "ResNet, frozen"), "partial_rho").

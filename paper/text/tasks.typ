@@ -1,42 +1,59 @@
 #import "floats.typ": *
 
-#let (cifar, irony) = ("CIFAR-100 subset, frozen ResNet-50", "TweetEval, frozen BERT")
+#let (ten, hundred) = ("CIFAR-10", "CIFAR-100 subset").map(name => name + ", frozen ResNet-50")
+#let (emotions, irony) = ("GoEmotions", "TweetEval").map(name => name + ", frozen BERT")
 #let sets(..keys) = rows("sets", ..keys)
 #let sam(..keys) = rows("sam", ..keys)
+#let images(table, ..keys) = table(ten, ..keys) + table(hundred, ..keys)
+#let having(found, word) = found.filter(it => it.score_verdict.text == word)
+#let counted(found, word) = spelt(having(found, word).len())
 #let every(found, word, ..names) = found != () and found.all(it => names.pos().all(name => it.at(name).text == word))
-#let counted(found, word) = spelt(found.filter(it => it.score_verdict.text == word).len())
 #let sgd(task, setting) = row("sam", task, setting, "SGD")
+#let untuned = sets().filter(it => it.setting.text == "untuned")
+#let recipe(it) = rows("recipes", it.name.text, it.optimizer.text).first()
 
-#given(sets().len() == sets(cifar).len() + sets(irony).len())[Of the four tasks we have run two]: a subset of CIFAR-100 with a head on a frozen ResNet-50, and TweetEval's irony with a head on a frozen BERT.
-Irony's test set is small, so there six seeds leave many differences open.
+We ran #given(sets().map(it => it.name.text).dedup() == (ten, hundred, emotions, irony))[all four tasks], with a head on a frozen ResNet-50 for the images and on a frozen BERT for the texts.
+Of CIFAR-100 we have a subset. Of TweetEval we take irony, whose test set is so small that six seeds leave many differences open.
 
-== The lowest loss scores about as well as the best checkpoints <sets>
+== The lowest loss is often as good as the best score, but not always <sets>
 
 This question has an answer only if the runs go on past their best score.
 In a run that is cut short, the lowest losses and the best scores are both the last checkpoints, and the two sets agree whatever the optimizer does.
-Our untuned runs do go on (#see("training")): #given((sets(cifar, "untuned") + sets(irony, "untuned")).all(it => it.overlap.value < 0.5))[SetA and SetB share under half of their checkpoints].
-On CIFAR-100, tuning #given(every(rows("recipes", cifar), "cosine", "schedule"))[chose a decaying rate for every optimizer]. Those runs settle, and their sets share #span(sets(cifar, "tuned"), "overlap"), so they are a weaker test.
+Our untuned runs do go on (#see("training")): #given(untuned.all(it => it.overlap.value < 0.5))[SetA and SetB share under half of their checkpoints].
+On images the tuned runs settle, and their sets share #span(images(sets, "tuned"), "overlap"), so they are a weaker test.
 
 #show-saved("answers")
 
-On CIFAR-100, the two sets' test scores are #given(every(sets(cifar), "equivalent", "score_verdict"))[equivalent under every optimizer, tuned or not] (#see("answers"), #see("sets")), as the paper says.
-On irony, #given(sets(irony).all(it => it.score_verdict.text != "SetB higher"))[SetB never scores higher than SetA]: of the #sets(irony).len() comparisons, #counted(sets(irony), "equivalent") show equivalence, #counted(sets(irony), "SetA higher") favour SetA, and the rest are undecided.
+On both image tasks, the two sets' test scores are #given(every(images(sets), "equivalent", "score_verdict"))[equivalent under every optimizer, tuned or not] (#see("answers"), #see("sets")), as the paper says.
+Equivalent is not equal: untuned on CIFAR-10, SetB #given(sets(ten, "untuned").all(it => it.score.side == "positive"))[leads under every optimizer], by #span(sets(ten, "untuned"), "score").
+On GoEmotions the lowest loss costs more.
+Untuned, SetB #given(every(sets(emotions, "untuned"), "SetB higher", "score_verdict"))[scores higher under all eight optimizers], by #span(sets(emotions, "untuned"), "score") in macro-F1.
+But only #spelt(sets(emotions, "untuned").filter(it => it.score.low > value("margin")).len()) of those intervals lie wholly beyond the margin, and our rule asks that of all, so the claim is #verdict("Models of lowest", "GoEmotions, untuned", "undecided") there.
+The lead is gone #given(sets(emotions, "tuned").all(it => (it.score_verdict.text == "equivalent") == (recipe(it).weight_decay.value > 0)))[wherever tuning chose a recipe with weight decay].
+On irony, #given(having(sets(irony), "SetB higher") == ())[SetB is never shown to be higher]: of the #sets(irony).len() comparisons, #counted(sets(irony), "equivalent") show equivalence, #counted(sets(irony), "SetA higher") favour SetA, and the rest are undecided.
 #see("stopping") shows the same differences had training stopped earlier.
-Further frozen networks, untuned, #given(verdict-on("SetA scores as well", "CIFAR-100") == "holds" and verdict-on("SetA scores as well", "TweetEval") == "undecided")[give the same two verdicts] (#see("claims")): ResNet-18, ResNet-34 and a wide ResNet-50 for the images, and DistilBERT and RoBERTa for the tweets.
-The paper also reports that its two sets have the same training loss, and our untuned ones do not.
-SetB's is #given((sets(cifar, "untuned") + sets(irony, "untuned")).all(it => it.train_loss.low > 1))[higher under every optimizer], by factors of #span(sets(cifar, "untuned"), "train_loss") on CIFAR-100 and #span(sets(irony, "untuned"), "train_loss") on irony.
-So the loss goes on falling after the score has stopped rising, and on these tasks that does no visible harm.
 
-== SAM shows little gain to match <sam>
+Further frozen networks, untuned, #given(verdict-on("SetA scores as well", "CIFAR-100") == "holds" and verdict-on("SetA scores as well", "TweetEval") == "undecided")[give the same verdicts on CIFAR-100 and on irony] (#see("claims")): ResNet-18, ResNet-34 and a wide ResNet-50 for the images, and DistilBERT and RoBERTa for the texts.
+The paper also reports that its two sets have the same training loss, and our untuned ones do not.
+SetB's is #given(untuned.all(it => it.train_loss.low > 1))[higher on every task and under every optimizer], by factors of #span(untuned, "train_loss").
+
+== SAM shows little gain over plain SGD <sam>
+
+#let plain-sgd = sam().filter(it => it.optimizer.text == "SGD")
+#let behind = having(sam(emotions, "tuned"), "worse")
+#let hopping(rule) = sam().filter(it => it.optimizer.text.ends-with(rule)).map(it => it.mean.value)
 
 To match SAM is an achievement only where SAM gains something, so plain SGD is our control.
-On CIFAR-100, #given(every(sam(cifar), "equivalent", "score_verdict", "equal_score_verdict"))[every optimizer, plain SGD too, is equivalent to SAM]: tuned or not, and at equal steps or equal gradients (#see("answers"), #see("sam")).
-Tuning raised SGD's accuracy from #sgd(cifar, "untuned").mean.text to #sgd(cifar, "tuned").mean.text, which is #given(sam(cifar).all(it => calc.abs(it.score.value) < sgd(cifar, "tuned").mean.value - sgd(cifar, "untuned").mean.value))[more than any optimizer differs from SAM].
+With half the gradients, it is equivalent to SAM in #counted(plain-sgd, "equivalent") of the #spelt(plain-sgd.len()) pairs of task and setting, and #given(having(plain-sgd, "worse") == ())[worse in none] (#see("answers"), #see("sam")).
+On both image tasks, #given(every(images(sam), "equivalent", "score_verdict", "equal_score_verdict"))[so is every other optimizer, tuned or not, and at equal gradients too].
+Tuning raised SGD's accuracy from #sgd(ten, "untuned").mean.text to #sgd(ten, "tuned").mean.text on CIFAR-10, and from #sgd(hundred, "untuned").mean.text to #sgd(hundred, "tuned").mean.text on CIFAR-100.
+That is #given((ten, hundred).all(task => sam(task).all(it => calc.abs(it.score.value) < sgd(task, "tuned").mean.value - sgd(task, "untuned").mean.value)))[more than any optimizer differs from SAM].
 
-On irony, untuned SGD is #given(every((sgd(irony, "untuned"),), "equivalent", "score_verdict", "equal_score_verdict"))[equivalent to SAM too], and #given(sam(irony).all(it => "worse" not in (it.score_verdict.text, it.equal_score_verdict.text)))[no optimizer's SetB is shown to be worse than SAM's].
-After tuning, which #given(sgd(irony, "tuned").mean.value < sgd(irony, "untuned").mean.value)[did not raise SGD's test score] there, #given(every(sam(irony, "tuned"), "undecided", "score_verdict", "equal_score_verdict"))[every difference is undecided].
-In SetA, tuned SAM #given(sam(irony, "tuned").all(it => it.a_score.value < 0))[leads every rival] at equal steps, but by enough to decide only #given(sam(irony).filter(it => it.a_score_verdict.text == "worse").map(it => it.optimizer.text) == ("NiG",))[against NiG].
+Only #given(having(sam(), "worse") == behind and behind != ())[on GoEmotions, after tuning,] does SAM's SetB beat any rival's: those of #spelt(behind.len()) of the six noisy and hopping optimizers.
+At equal gradients, tuned SGD #given(sgd(emotions, "tuned").equal_score_verdict.text == "better")[beats SAM] there, by #short(sgd(emotions, "tuned").equal_score.text).
+Either result may come from the coarseness of #n("trials") trials, of which none beat the untuned recipe for #spelt(behind.filter(it => recipe(it).trial.value == 0).len()) of those optimizers.
+On irony, after tuning, #given(every(sam(irony, "tuned"), "undecided", "score_verdict", "equal_score_verdict"))[every difference in SetB is undecided].
 
-On both tasks the Metropolis rule #given(sam().filter(it => it.optimizer.text.ends-with("MpBH")).map(it => it.mean.text) == sam().filter(it => it.optimizer.text.ends-with("-BH")).map(it => it.mean.text))[made no difference to plain hopping's scores], so those pairs count as one result each.
-All this agrees with the paper, whose abstract counts plain SGD among the methods on a par with SAM.
+The Metropolis rule #given(hopping("MpBH").zip(hopping("-BH")).all(((a, b)) => calc.abs(a - b) < 0.001))[moved no mean score of plain hopping by as much as 0.001], so those pairs count as one result each.
+Most of this agrees with the paper, whose abstract counts plain SGD among the methods on a par with SAM.
 It does not show that SAM is of no use to a whole network.
