@@ -7,6 +7,7 @@ A claim is a range in which a quantity should lie. It _holds_ if the 95% interva
 We count a correlation under #n("negligible") as negligible, and accuracies within #spelt(value("equal")) point as equal.
 A verdict on our sharpness must stand under both readings of its threshold.
 Each of ours names its setting, and a claim that fails on a frozen network may still hold for the paper's own.
+A task's name alone stands for its untuned and its tuned runs, whose evidence is in #see("sets") and #see("sam").
 By the papers' own numbers, #n("print-holds") claims hold, #spelt(value("print-fails")) fail, and #spelt(value("print-undecided")) are undecided.
 
 #show-saved("claims", here: true)
@@ -32,11 +33,12 @@ A link that survives it may still come from their interplay.
 
 The first paper's measurements hold up. Its MLPs can be rebuilt from a few printed rows, and over its grids networks that train faster do have smaller gaps.
 Its explanation does not follow from them.
-The learning rate moves both speed and flatness, and speed predicts the gap as well among networks of equal sharpness as among all, in its rows and in our frozen heads.
+The learning rate moves both speed and flatness, and speed predicts the gap as well among networks of equal sharpness as among all, in its control and in ours.
+Only among MLPs do our runs leave room for that explanation.
 
 The second paper's idea of comparing populations is sound, but the unit has to be the run.
 With frozen networks, plain SGD is #given(rows("sam").filter(it => it.optimizer.text == "SGD").all(it => "worse" not in (it.score_verdict.text, it.equal_score_verdict.text, it.a_score_verdict.text)))[nowhere shown to be worse than SAM], and on images the lowest loss is as good a choice as the best validation score.
-GoEmotions shows that it need not be, so a validation set is still worth its cost.
+On GoEmotions it can score lower, so a validation set is still worth its cost.
 
 Four habits guard against most of what we found.
 Hold the other settings fixed before reading a correlation over a grid.

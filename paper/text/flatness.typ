@@ -9,12 +9,12 @@
 
 == The learning rate makes networks both fast and flat <rate>
 
-#show-saved("rate-plot")
-
 Over the printed control grid, the paper's three links are all there.
 Faster networks are flatter ($tau$ = #short(positive(control(both).grid))), flatter ones have smaller gaps (#short(positive(control(flat).grid))), and so do faster ones (#short(positive(control(speed).grid))).
 But sharpness follows the learning rate #given(row("rate", "Printed", "Control").rate_tau.high < -0.8)[almost perfectly], at #short(negative(row("rate", "Printed", "Control").rate_tau)).
 The networks fall into five clusters, one for each rate, and the correlations run between the clusters (#see("rate-plot")).
+
+#show-saved("rate-plot")
 
 Within a cluster, only the size of the network varies.
 A larger network trains faster (#short(negative(cell("size-speed")))), and since this measure puts noise on every weight, it also looks sharper (#short(positive(cell("size-sharpness")))).

@@ -56,11 +56,23 @@
   cells(item, stacked: stacked)
 })
 
+// A claim's settings and evidence, each with its verdict. In the main text, tasks that share a verdict share a line.
+#let evidence(settings) = {
+  if not saved.findings or not settings.any(row => row.setting.text.ends-with(", tuned")) {
+    return settings.map(row => ([#if row.setting.text != "" { emph(row.setting.text + ": ") }#row.ours.text], row.by_us.text))
+  }
+  for word in settings.map(row => row.by_us.text).dedup() {
+    let own = settings.filter(row => row.by_us.text == word).map(row => row.setting.text.split(", "))
+    let names = own.map(((task, how)) => if own.filter(each => each.first() == task).len() > 1 { task } else { task + " (" + how + ")" })
+    ((emph(names.dedup().join(", ")), word),)
+  }
+}
+
 #let claims(item) = {
   let marked(word) = text(weight: "bold", word, fill: if word == "holds" { rgb("#005a8c") } else if word in ("undecided", "not tested") { luma(95) } else { rgb("#a84400") })
   let sides = (left,) * 5
   table(
-    columns: (2.1fr, 1.3fr, 0.62fr, 2.3fr, 0.62fr),
+    columns: (2.2fr, 1.35fr, 5.2em, 2.4fr, 5.2em),
     align: left,
     inset: (x: 0.4em, y: 0.28em),
     stroke: none,
@@ -70,11 +82,9 @@
       for claim in rows("claims", paper).map(row => row.claim.text).dedup() {
         let settings = rows("claims", paper, claim)
         let theirs = (claim, settings.first().printed.text, marked(settings.first().by_print.text))
-        (faint, ..theirs.map(table.cell.with(rowspan: settings.len(), breakable: false)))
-        for row in settings {
-          let ours = [#if row.setting.text != "" { emph(row.setting.text + ": ") }#row.ours.text]
-          (ours, marked(row.by_us.text)).map(table.cell.with(breakable: false))
-        }
+        let lines = evidence(settings)
+        (faint, ..theirs.map(table.cell.with(rowspan: lines.len(), breakable: false)))
+        for (ours, word) in lines { (ours, marked(word)).map(table.cell.with(breakable: false)) }
       }
     },
     heavy,

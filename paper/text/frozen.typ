@@ -1,6 +1,6 @@
 #import "floats.typ": *
 
-== Heads on a frozen network give the same answers <frozen>
+== Residual heads on a frozen network give the same answers <frozen>
 
 #let link(name) = row("links", name, "Frozen", "Control")
 #let explained(name) = row("explained", "Control, frozen", name)
@@ -24,6 +24,7 @@ So in the control our finding concerns the paper's measure, and leaves open whet
 
 #let normalised(name, source) = row("links", name, source, "ResNet").grid
 
-Heads with batch normalisation differ from the control as the printed ResNets do.
-Speed predicts their gap #given(verdict-on("ResNet: the link is stronger", "Frozen") == "holds")[better] ($tau$ = #short(positive(normalised("Speed and gap", "Frozen"))), against a printed #short(positive(normalised("Speed and gap", "Printed")))), and their sharpness #given(("Frozen", "print").all(on => verdict-on("ResNet: flatness follows", on) == "holds"))[less well] (#short(positive(normalised("Speed and sharpness", "Frozen"))) against #short(positive(normalised("Speed and sharpness", "Printed")))).
-Here #given(rows("explained", "ResNet, frozen").all(it => it.partial_rho.low > float(n("negligible"))))[none of our #spelt(rows("explained", "ResNet, frozen").len()) readings of flatness] accounts for the link: among equally flat heads, $rho$ is still #span(rows("explained", "ResNet, frozen"), "partial_rho").
+Heads with batch normalisation differ from the control in the two ways that the paper reports for its ResNets.
+Speed predicts their gap #given(verdict-on("ResNet: the link is stronger", "Frozen") == "holds")[better] ($tau$ = #short(positive(normalised("Speed and gap", "Frozen")))), and their sharpness #given(("Frozen", "print").all(on => verdict-on("ResNet: flatness follows", on) == "holds"))[less well] (#short(positive(normalised("Speed and sharpness", "Frozen")))).
+The printed ResNets have #short(positive(normalised("Speed and gap", "Printed"))) and #short(positive(normalised("Speed and sharpness", "Printed"))).
+For our heads, #given(rows("explained", "ResNet, frozen").all(it => it.partial_rho.low > float(n("negligible"))))[none of our #spelt(rows("explained", "ResNet, frozen").len()) readings of flatness] accounts for the link: at equal flatness, $rho$ is still #span(rows("explained", "ResNet, frozen"), "partial_rho").

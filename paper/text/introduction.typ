@@ -6,6 +6,7 @@
 #let on-images = ("CIFAR-10", "CIFAR-100 subset").map(task => ("untuned", "tuned").map(each => task + ", " + each)).flatten()
 #let on-text = ("GoEmotions", "TweetEval").map(task => ("untuned", "tuned").map(each => task + ", " + each)).flatten()
 #let emotions = rows("sets", "GoEmotions, frozen BERT", "untuned")
+#let flatter = rows("strengths").filter(it => it.relative_sharpness_verdict.text == "flatter")
 #let plain-sgd = rows("sam").filter(it => it.optimizer.text == "SGD")
 
 #pad(x: 9%, y: 0.6em)[
@@ -19,7 +20,8 @@
   We recover the unstated recipe of the study's MLPs, and #given(targets.all(it => it.met.value))[reproduce] that group at full size.
   For the second study we train heads on frozen networks, for its four tasks, and tune every optimizer alike.
   On images #given(on-images.all(each => ("Models of lowest", "Plain SGD, noise").all(claim => verdict-on(claim, each) == "holds")))[both of its claims hold], though SAM #given(plain-sgd.all(it => it.score_verdict.text != "worse"))[has little gain over plain SGD] for the others to match. On text #given(on-text.all(each => verdict-on("Models of lowest", each) == "undecided"))[the first is undecided], and on one task, untuned, the lowest loss #given(emotions.all(it => it.score_verdict.text == "SetB higher"))[scores below the best].
-  Its Metropolis rule, as printed, #given(value("perturbed-rejections") == 0)[rejects nothing], and #given(value("impossible") > 0)[some] of its p-values cannot come from the means beside them.
+  Heads that SAM or noise forces to be flatter #given(("trains", "has").all(verb => verdict-on("A network that is forced to be flatter " + verb, "CIFAR-10,") == "fails"))[train no faster and have no smaller gaps].
+  The second study's Metropolis rule, as printed, #given(value("perturbed-rejections") == 0)[rejects nothing], and #given(value("impossible") > 0)[some] of its p-values cannot come from the means beside them.
 ]
 
 = Introduction
@@ -49,6 +51,7 @@ Each finding below rests on a verdict in #see("claims"). Kendall's τ and Spearm
 #finding(..("1,000", "7,000", "Frozen").map(on => ("MLP, with rate and size fixed: flatter", on, "holds")))[Among MLPs, flatter ones often do have smaller gaps.][With rate and size fixed, that holds on 1,000 and on 7,000 CIFAR-10 images, and for heads on a frozen ResNet-18. For whole MLPs on all 50,000 images it is #given(verdict-on("MLP, with rate and size fixed: flatter", "Full size") != "holds")[not shown].]
 #finding(..on-images.map(on => ("Models of lowest", on, "holds")), ..on-images.map(on => ("Plain SGD, noise", on, "holds")))[On images, the lowest loss scores as well as the best checkpoint, and plain SGD matches SAM.][For heads on a frozen ResNet-50, on CIFAR-10 and a subset of CIFAR-100, both hold to within #n("margin") in accuracy, tuned or not. Noise and basin hopping match SAM too. On text, with a frozen BERT, the first is #given(on-text.all(each => verdict-on("Models of lowest", each) == "undecided"))[undecided]: untuned on GoEmotions, the best checkpoints lead by #span(emotions, "score") in macro-F1.]
 #finding(..("CIFAR-10", "GoEmotions", "TweetEval").map(task => ("SetA and SetB have the same", task + ", untuned", "fails")))[The checkpoints that score best can have a much higher training loss.][For untuned heads on frozen networks, the checkpoints of best validation score have #span(rows("sets", "CIFAR-10, frozen ResNet-50", "untuned"), "train_loss") times the lowest training loss on CIFAR-10, #span(rows("sets", "TweetEval, frozen BERT", "untuned"), "train_loss") times on TweetEval's irony, and #given(emotions.all(it => calc.round(it.train_loss.value, digits: 1) < 2))[only] #span(emotions, "train_loss") times on GoEmotions.]
+#finding(..("trains", "has").map(verb => ("A network that is forced to be flatter " + verb, "CIFAR-10,", "fails")))[Forcing a network to be flatter neither speeds it up nor shrinks its gap.][For heads on a frozen ResNet-50, on CIFAR-10, the #spelt(flatter.len()) strengths of SAM or of noise that give flatter networks need #span(flatter, "epochs_run") times the steps of plain SGD to reach the same loss.]
 #finding(("The temperature", "Its pseudocode", "fails"), ("The printed p-values", "print", "fails"))[Parts of the second paper cannot be right as printed.][Its Metropolis rule rejects none of #n("perturbed-hops") hops on Rastrigin's function, and #n("impossible") of #n("cells") p-values cannot come from the means beside them.]
 
 Every number in this paper is computed from saved results by a notebook that a reader can run.

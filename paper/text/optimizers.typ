@@ -3,6 +3,7 @@
 = Results: optimizers as populations <optimizers>
 
 #include "tasks.typ"
+#include "strengths.typ"
 
 == Six functions, and the Metropolis rule as printed <functions>
 

@@ -31,7 +31,7 @@ Untuned, SetB #given(every(sets(emotions, "untuned"), "SetB higher", "score_verd
 But only #spelt(sets(emotions, "untuned").filter(it => it.score.low > value("margin")).len()) of those intervals lie wholly beyond the margin, and our rule asks that of all, so the claim is #verdict("Models of lowest", "GoEmotions, untuned", "undecided") there.
 The lead is gone #given(sets(emotions, "tuned").all(it => (it.score_verdict.text == "equivalent") == (recipe(it).weight_decay.value > 0)))[wherever tuning chose a recipe with weight decay].
 On irony, #given(having(sets(irony), "SetB higher") == ())[SetB is never shown to be higher]: of the #sets(irony).len() comparisons, #counted(sets(irony), "equivalent") show equivalence, #counted(sets(irony), "SetA higher") favour SetA, and the rest are undecided.
-#see("stopping") shows the same differences had training stopped earlier.
+SetB's leads come from training on. Had every run stopped at two fifths of its steps, #given(value("early-lead") < value("margin"))[none would have passed #n("early-lead")] (#see("stopping")).
 
 Further frozen networks, untuned, #given(verdict-on("SetA scores as well", "CIFAR-100") == "holds" and verdict-on("SetA scores as well", "TweetEval") == "undecided")[give the same verdicts on CIFAR-100 and on irony] (#see("claims")): ResNet-18, ResNet-34 and a wide ResNet-50 for the images, and DistilBERT and RoBERTa for the texts.
 The paper also reports that its two sets have the same training loss, and our untuned ones do not.
