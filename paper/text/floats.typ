@@ -72,7 +72,7 @@
   let marked(word) = text(weight: "bold", word, fill: if word == "holds" { rgb("#005a8c") } else if word in ("undecided", "not tested") { luma(95) } else { rgb("#a84400") })
   let sides = (left,) * 5
   table(
-    columns: (2.2fr, 1.35fr, 5.2em, 2.4fr, 5.2em),
+    columns: (2.2fr, 1.35fr, 5.7em, 2.4fr, 5.7em),
     align: left,
     inset: (x: 0.4em, y: 0.28em),
     stroke: none,

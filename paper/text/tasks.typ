@@ -28,7 +28,7 @@ On both image tasks, the two sets' test scores are #given(every(images(sets), "e
 Equivalent is not equal: untuned on CIFAR-10, SetB #given(sets(ten, "untuned").all(it => it.score.side == "positive"))[leads under every optimizer], by #span(sets(ten, "untuned"), "score").
 On GoEmotions the lowest loss costs more.
 Untuned, SetB #given(every(sets(emotions, "untuned"), "SetB higher", "score_verdict"))[scores higher under all eight optimizers], by #span(sets(emotions, "untuned"), "score") in macro-F1.
-But only #spelt(sets(emotions, "untuned").filter(it => it.score.low > value("margin")).len()) of those intervals lie wholly beyond the margin, and our rule asks that of all, so the claim is #verdict("Models of lowest", "GoEmotions, untuned", "undecided") there.
+But only #spelt(sets(emotions, "untuned").filter(it => it.score.low > value("margin")).len()) of those intervals lie wholly beyond the margin, and our rule needs them all to reject the claim, so it is #verdict("Models of lowest", "GoEmotions, untuned", "undecided") there.
 The lead is gone #given(sets(emotions, "tuned").all(it => (it.score_verdict.text == "equivalent") == (recipe(it).weight_decay.value > 0)))[wherever tuning chose a recipe with weight decay].
 On irony, #given(having(sets(irony), "SetB higher") == ())[SetB is never shown to be higher]: of the #sets(irony).len() comparisons, #counted(sets(irony), "equivalent") show equivalence, #counted(sets(irony), "SetA higher") favour SetA, and the rest are undecided.
 SetB's leads come from training on. Had every run stopped at two fifths of its steps, #given(value("early-lead") < value("margin"))[none would have passed #n("early-lead")] (#see("stopping")).
@@ -47,11 +47,11 @@ SetB's is #given(untuned.all(it => it.train_loss.low > 1))[higher on every task 
 
 To match SAM is an achievement only where SAM gains something, so plain SGD is our control.
 With half the gradients, it is equivalent to SAM in #counted(plain-sgd, "equivalent") of the #spelt(plain-sgd.len()) pairs of task and setting, and #given(having(plain-sgd, "worse") == ())[worse in none] (#see("answers"), #see("sam")).
-On both image tasks, #given(every(images(sam), "equivalent", "score_verdict", "equal_score_verdict"))[so is every other optimizer, tuned or not, and at equal gradients too].
+On both image tasks, #given(every(images(sam), "equivalent", "score_verdict", "equal_score_verdict"))[every optimizer is equivalent to SAM, tuned or not, and at equal gradients too].
 Tuning raised SGD's accuracy from #sgd(ten, "untuned").mean.text to #sgd(ten, "tuned").mean.text on CIFAR-10, and from #sgd(hundred, "untuned").mean.text to #sgd(hundred, "tuned").mean.text on CIFAR-100.
 That is #given((ten, hundred).all(task => sam(task).all(it => calc.abs(it.score.value) < sgd(task, "tuned").mean.value - sgd(task, "untuned").mean.value)))[more than any optimizer differs from SAM].
 
-Only #given(having(sam(), "worse") == behind and behind != ())[on GoEmotions, after tuning,] does SAM's SetB beat any rival's: those of #spelt(behind.len()) of the six noisy and hopping optimizers.
+Only #given(having(sam(), "worse") == behind and behind != ())[on GoEmotions, after tuning,] is any SetB judged worse than SAM's: those of #spelt(behind.len()) of the six noisy and hopping optimizers.
 At equal gradients, tuned SGD #given(sgd(emotions, "tuned").equal_score_verdict.text == "better")[beats SAM] there, by #short(sgd(emotions, "tuned").equal_score.text).
 Either result may come from the coarseness of #n("trials") trials, of which none beat the untuned recipe for #spelt(behind.filter(it => recipe(it).trial.value == 0).len()) of those optimizers.
 On irony, after tuning, #given(every(sam(irony, "tuned"), "undecided", "score_verdict", "equal_score_verdict"))[every difference in SetB is undecided].
