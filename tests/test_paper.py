@@ -168,6 +168,7 @@ def made_up(specs, *, sign=1):
         test_error=gap,
         gen_gap=gap,
         gen_gap_at_400=0.4 - gap,
+        test_accuracy_at_400=0.55 + gap,
         tse_ema_at_400=5 * slowness,
         **noise,
     )
@@ -211,6 +212,19 @@ def test_verdicts_follow_the_runs(sign, verdict, tmp_path):
     assert [speed, flat, last, claims["Our runs: setting"].iloc[0]] == [verdict, "undecided", "not tested", "Frozen"]
 
 
+@pytest.mark.parametrize(("sign", "verdict"), [(1, "holds"), (-1, "fails")])
+def test_training_on_is_judged_against_the_same_runs_cut_short(sign, verdict, tmp_path):
+    results = Results(tmp_path / "laptop")
+    runs = made_up(flatness.specs("laptop", "augmentation"), sign=sign)
+    save(results, "augmentation", runs)
+    assert run(["claims", "unfinished"], results, tmp_path) == []
+    tau = stats.kendalltau(runs.tse_ema, runs.gen_gap).statistic
+    both = table(tmp_path, "continued", "Runs").loc[["Cut at epoch 400", "Trained on"]]
+    assert both["τ over the grid"].tolist() == pytest.approx([-tau, tau]) and both["Unfinished"].tolist() == [45, 0]
+    claim = table(tmp_path, "claims", "Claim").loc["Augmentation: training on strengthens the link*"]
+    assert claim["Our runs: verdict"] == verdict
+
+
 def test_a_paper_builds_from_groups_that_are_partly_done(tmp_path):
     results = Results(tmp_path / "laptop")
     save(results, "control", made_up(flatness.specs("laptop", "control")))
@@ -223,12 +237,14 @@ def test_a_paper_builds_from_groups_that_are_partly_done(tmp_path):
     results.add("optimizers", "cifar10", {}, runs=runs, epochs=epochs)
 
     missing = run(CHAPTERS, results, tmp_path)
-    assert missing == ["any network at the first paper's size", "the six functions"]
+    assert missing == [
+        "any network at the first paper's size",
+        "augmented runs that were trained on",
+        "the six functions",
+    ]
     assert typeset(tmp_path, findings=False, missing=missing).read_bytes().startswith(b"%PDF")
     ended = table(tmp_path, "overview", "Source", "Group").loc[("Frozen", "SGLD")]
     assert ended[["Runs", "Ended: diverged", "Unfinished"]].tolist() == [10, 1, 1]
-    cut = table(tmp_path, "continued", "Group").loc["Control"]
-    assert cut["τ at the end"] == pytest.approx(-cut["τ at epoch 400"]) and cut["τ at the end"] > 0.8
     assert table(tmp_path, "claims", "Paper").loc[2, "Our runs: verdict"].tolist()[:2] == ["fails"] * 2
     assert table(tmp_path, "sam", "Optimizer")["Equal steps: minus SAM"].tolist() == pytest.approx(
         [-0.03] * 14, abs=0.002
