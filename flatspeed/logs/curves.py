@@ -19,8 +19,10 @@ import pandas as pd
 from ..core.errors import FlatspeedError, warn
 from .layouts import PathLike
 from .names import Options
+from .points import fractions
 from .runs import joined, read_runs, starts_later
-from .shapes import Curve, Run, Vector, fractions, runs_in
+from .shapes import Vector
+from .trainings import Curve, Run, runs_in
 from ..measures.speed import as_curve
 from ..tables.columns import cells_of
 from ..tables.read import as_table, naming

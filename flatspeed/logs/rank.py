@@ -19,7 +19,8 @@ from ..core.errors import FlatspeedError, choose, real, warn
 from . import names
 from .curves import Sources, gather, misalignment
 from .runs import slack
-from .shapes import Curve, Run, Vector
+from .shapes import Vector
+from .trainings import Curve, Run
 from ..measures.speed import sotl, sotl_e, tse_ema
 from ..tables import columns
 

@@ -19,7 +19,8 @@ from ..core.errors import FlatspeedError, warn
 from .layouts import ALONE, LAYOUTS, TABLE, TEXT, Found, Log, PathLike, find_runs, in_order, short_names
 from .names import NoCurve, Options, listing
 from .readers import read_log
-from .shapes import Curve, Run, Vector, runs_in
+from .shapes import Vector
+from .trainings import Curve, Run, runs_in
 from ..tables.read import naming
 
 # %% ../../nbs/logs/runs.ipynb #c48aa880
