@@ -14,10 +14,9 @@ By the papers' own numbers, #n("print-holds") claims hold, #spelt(value("print-f
 
 = Limitations <limitations>
 
-*Missing runs.* #given(rows("progress").any(it => it.saved.value < it.planned.value))[Part of the frozen design has not been run]: #see("progress") counts what has.
+*Missing runs.* Of the frozen design, #given(rows("progress").filter(it => it.saved.value < it.planned.value).len() == 1 and rows("claims").all(it => not (it.claim.text.starts-with("SetA scores as well") and it.setting.text.starts-with("CIFAR-10,"))))[only the further networks on CIFAR-10] have not been run (#see("progress")).
 At the papers' own size we have trained #given(rows("links", "Speed and gap", "Full size").len() == 1)[only the MLPs] as a whole grid.
-Of the frozen grids we lack #given(rows("links", "Speed and gap", "Frozen").map(it => it.group.text) == ("Control", "MLP", "ResNet"))[SGLD and the two with augmentation].
-What we say of the first paper's other groups rests on its printed rows, which are rounded and have one seed each.
+What we say of the first paper's other whole networks rests on its printed rows, which are rounded and have one seed each.
 
 *Frozen networks.* A head on pretrained features is a small network with an easy task, and need not behave as a whole ResNet-50 or BERT does.
 

@@ -77,7 +77,7 @@ One even reverses the link (#short(negative(reading("full size", "As printed")))
 A smaller study can thus find a link that the paper's own setting does not show.
 That setting is also #given(rows("overview").filter(it => it.group.text == "MLP" and it.unfinished.value > 0).map(it => it.source.text) == ("Printed", "Full size"))[the only one of the four in which MLPs are left unfinished], so we cannot say that the amount of data is the cause.
 
-== Unfinished runs may hide a link <unfinished>
+== Cutting runs short weakens the link over a grid <unfinished>
 
 #let augmented = row("unfinished", "Printed", "Augmentation")
 
@@ -87,4 +87,12 @@ The printed rows give their training error away, and #augmented.unfinished.text 
 A slow network has the higher test error, but also the higher training error, and in the gap the two cancel (#see("unfinished-plot")).
 Without those runs, $tau$ of speed and gap rises from #short(undecided(augmented.all_tau)) to #short(positive(augmented.finished_tau)).
 But the finished runs are those of high rate and large size, and with both fixed the link is #given(augmented.fixed_rho.side == "undecided")[undecided] (#see("unfinished")).
-So this explanation is possible, and not shown. #given(rows("links", speed, "Frozen", "Augmentation") == ())[The direct test, which trains such runs on, awaits our frozen augmented group.]
+
+#let (cut, whole) = rows("continued", "Augmentation, frozen")
+
+The direct test is to train such runs on, and we fixed it before ours had ended.
+At the paper's cap, #cut.unfinished.text of our augmented heads are unfinished, and $tau$ is #short(undecided(cut.grid_tau)).
+Trained on, #spelt(whole.unfinished.value) are unfinished, and $tau$ rises by #positive(whole.grid_tau_change) to #short(whole.grid_tau.text) (#see("continued"), #see("continued-plot")).
+So the cap alone can change the sign of the estimate over a grid, though the link that remains is #given(whole.grid_tau.side == "undecided")[undecided].
+With rate and size fixed, training on #given(whole.fixed_rho.value < cut.fixed_rho.value)[brings no such gain]: $rho$ goes from #short(cut.fixed_rho.text) to #short(undecided(whole.fixed_rho)).
+Our augmentation has only two fixed views of each image, and #given(verdict-on("Augmentation shrinks", "Frozen") != "holds")[is not shown to shrink the gap], so it is far weaker than the paper's.

@@ -91,12 +91,12 @@
   )
 }
 
-// A figure or a table floats, unless it stays `here`. There a long table breaks across pages, and no float interrupts it.
+// A figure or a table floats, unless it stays `here`. There a long table breaks across pages. No float interrupts the claims.
 #let show-saved(name, here: false) = {
   let it = item(name)
   let long = here and it.at("rows", default: ()).len() > 12
   let caption = [#it.caption #emph(it.source)]
-  if long { place.flush() }
+  if name == "claims" { place.flush() }
   placed.update(names => (..names, name))
   show figure: set block(breakable: long)
   if "rows" in it {
@@ -112,6 +112,7 @@
 }
 
 // All that these notebooks saved and neither the text nor counterparts.typ shows, so that nothing is left out in silence.
+// The figures float, since a tall one would otherwise leave half a page empty.
 #let the-rest(..chapters) = context for (name, it) in saved.items {
-  if it.chapter in chapters.pos() and name not in placed.get() and it.stands_for == none { show-saved(name, here: true) }
+  if it.chapter in chapters.pos() and name not in placed.get() and it.stands_for == none { show-saved(name, here: "rows" in it) }
 }

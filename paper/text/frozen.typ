@@ -28,3 +28,10 @@ Heads with batch normalisation differ from the control in the two ways that the 
 Speed predicts their gap #given(verdict-on("ResNet: the link is stronger", "Frozen") == "holds")[better] ($tau$ = #short(positive(normalised("Speed and gap", "Frozen")))), and their sharpness #given(("Frozen", "print").all(on => verdict-on("ResNet: flatness follows", on) == "holds"))[less well] (#short(positive(normalised("Speed and sharpness", "Frozen")))).
 The printed ResNets have #short(positive(normalised("Speed and gap", "Printed"))) and #short(positive(normalised("Speed and sharpness", "Printed"))).
 For our heads, #given(rows("explained", "ResNet, frozen").all(it => it.partial_rho.low > float(n("negligible"))))[none of our #spelt(rows("explained", "ResNet, frozen").len()) readings of flatness] accounts for the link: at equal flatness, $rho$ is still #span(rows("explained", "ResNet, frozen"), "partial_rho").
+
+#let averaged = row("explained", "Logit averaging, frozen", "As printed")
+
+Logit averaging was the one printed group in which flatness might explain the link.
+Among our heads it #given(verdict-on("Logit averaging: flatness may", "Frozen") == "fails")[does not]: $rho$ of speed and gap is #short(positive(averaged.rho)), and #short(positive(averaged.partial_rho)) at equal sharpness.
+Our SGLD heads #given(verdict-on("SGLD: the link", "Frozen") == "holds")[have the link too], but they say little about SGLD.
+Their noise is weak enough to let them reach the stopping loss, and #given(calc.abs(row("overview", "Frozen", "SGLD").accuracy.value - ended.accuracy.value) < 0.001)[moves their mean accuracy by under a tenth of a point].
