@@ -94,9 +94,9 @@ _DEMO = Scale(
     _CONTROL.replace(data="digits", train_size=300, width_unit=2, epochs=100),
     {
         "control": {},
-        "augmentation": {"augment": True, "epochs": 70},
-        "logit_averaging": {"augment": True, "views": 4, "epochs": 40},
-        "sgld": {"optimizer": "sgld", "momentum": 0.9, "temperature": 1e-2},
+        "augmentation": {"augment": True, "epochs": 50},
+        "logit_averaging": {"augment": True, "views": 2, "epochs": 30},
+        "sgld": {"optimizer": "sgld", "momentum": 0.9, "temperature": 1e-3},
         "mlp": {"model": "mlp", "width_unit": None},
         "resnet": {"model": "resnet", "epochs": 80},
     },
