@@ -13,7 +13,7 @@ import torch
 
 import flatspeed as fs
 from flatspeed.cli.main import main
-from flatspeed.reporting import analysis, page
+from flatspeed.reporting import analysis, parts
 
 
 class Page(HTMLParser):
@@ -51,7 +51,7 @@ def read(tmp_path, monkeypatch):
     def read(runs, pictures=False, **options):
         with monkeypatch.context() as patch:
             if not pictures:
-                patch.setattr(page, "picture", lambda *_: "")
+                patch.setattr(parts, "picture", lambda *_: "")
             return Page(fs.report(runs, tmp_path / "report.html", **options))
 
     return read
@@ -148,7 +148,7 @@ def test_the_choice_is_never_made_on_test_data(read):
 
 
 def test_a_store_and_the_command(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(page, "picture", lambda *_: "")
+    monkeypatch.setattr(parts, "picture", lambda *_: "")
     specs = fs.Spec(data="digits", model="mlp", epochs=1, train_size=64, validation_size=64).grid(lr=[0.01, 0.1, 1e30])
     runs = fs.sweep(specs, store=tmp_path / "runs", workers=1, measures=["weight_norm"], progress=False)
     with pytest.raises(SystemExit) as stop:
