@@ -14,8 +14,8 @@ By the papers' own numbers, #n("print-holds") claims hold, #spelt(value("print-f
 
 = Limitations <limitations>
 
-*Missing runs.* Of the frozen design, #given(rows("progress").filter(it => it.saved.value < it.planned.value).len() == 1 and rows("claims").all(it => not (it.claim.text.starts-with("SetA scores as well") and it.setting.text.starts-with("CIFAR-10,"))))[only the further networks on CIFAR-10] have not been run (#see("progress")).
-At the papers' own size we have trained #given(rows("links", "Speed and gap", "Full size").len() == 1)[only the MLPs] as a whole grid.
+*Missing runs.* The frozen design #given(rows("progress").all(it => it.saved.value == it.planned.value))[has been run whole] (#see("progress")).
+But at the papers' own size we have trained #given(rows("links", "Speed and gap", "Full size").len() == 1)[only the MLPs] as a whole grid.
 What we say of the first paper's other whole networks rests on its printed rows, which are rounded and have one seed each.
 
 *Frozen networks.* A head on pretrained features is a small network with an easy task, and need not behave as a whole ResNet-50 or BERT does.
@@ -38,9 +38,3 @@ Only among MLPs do our runs leave room for that explanation.
 The second paper's idea of comparing populations is sound, but the unit has to be the run.
 With frozen networks, plain SGD is #given(rows("sam").filter(it => it.optimizer.text == "SGD").all(it => "worse" not in (it.score_verdict.text, it.equal_score_verdict.text, it.a_score_verdict.text)))[nowhere shown to be worse than SAM], and on images the lowest loss is as good a choice as the best validation score.
 On GoEmotions it can score lower, so a validation set is still worth its cost.
-
-Four habits guard against most of what we found.
-Hold the other settings fixed before reading a correlation over a grid.
-Report the training error of every run.
-Keep the plain optimizer as a control, and tune it as hard as its rivals.
-And print the rows, as the first paper did, since that is what made most of this analysis possible.

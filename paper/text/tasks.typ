@@ -34,6 +34,7 @@ On irony, #given(having(sets(irony), "SetB higher") == ())[SetB is never shown t
 SetB's leads come from training on. Had every run stopped at two fifths of its steps, #given(value("early-lead") < value("margin"))[none would have passed #n("early-lead")] (#see("stopping")).
 
 Further frozen networks, untuned, #given(verdict-on("SetA scores as well", "CIFAR-100") == "holds" and verdict-on("SetA scores as well", "TweetEval") == "undecided")[give the same verdicts on CIFAR-100 and on irony] (#see("claims")): ResNet-18, ResNet-34 and a wide ResNet-50 for the images, and DistilBERT and RoBERTa for the texts.
+On CIFAR-10 the claim is #given(verdict-on("SetA scores as well", "CIFAR-10,") == "undecided")[undecided].
 #let further = rows("claims").find(it => it.claim.text.starts-with("SetA scores as well") and it.setting.text.starts-with("GoEmotions")).ours.text
 On GoEmotions, those two #given(further.starts-with("“SetB higher”") and further.split(";").first().matches(regex("\\d+")).map(it => it.text).dedup().len() == 1)[repeat SetB's lead under every optimizer].
 The paper also reports that its two sets have the same training loss, and our untuned ones do not.
